@@ -1,0 +1,78 @@
+"""The one interface between shared code and a device.
+
+Attention, the communicator, the compiler and memory stay on vLLM's `Platform`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What shared code may ask about a device, in place of its name."""
+
+    # Attention takes its lengths from the host, so they must be exact there and
+    # every replay needs an update.
+    host_lengths: bool = False
+    # The most graphs that a process can hold. Each piece of a piecewise graph counts.
+    max_graphs: int | None = None
+
+
+class Lengths(NamedTuple):
+    """Exact lengths of one forward pass, for its real requests only."""
+
+    query_lens: np.ndarray  # [num_reqs]
+    seq_lens: np.ndarray  # [num_reqs], this pass's tokens included
+
+
+# Maps a draft step to its lengths. Step 0 is the target's pass, which the drafter's
+# prefill shares, and step s > 0 is the drafter's s-th decode. A call may wait for the
+# device to verify the last drafts, so ask as late as possible.
+LengthSource = Callable[[int], Lengths]
+
+
+class GraphParameters:
+    """The host-side arguments of one manager's graphs.
+
+    This base serves devices whose kernels read everything from device memory.
+    """
+
+    def recording(self, key: Hashable) -> AbstractContextManager[None]:
+        """File the attention calls that are captured inside this context under `key`."""
+        return nullcontext()
+
+    def replay(self, key: Hashable, launch: Callable[[], None], lengths: LengthSource) -> None:
+        """Call `launch`, which enqueues graph `key`, and give that graph its lengths."""
+        launch()
+
+
+class DeviceBackend(ABC):
+    """One kind of device."""
+
+    capabilities: Capabilities
+
+    @abstractmethod
+    def new_graph_parameters(self) -> GraphParameters:
+        """Empty graph parameters, to be owned by one manager."""
+
+    @abstractmethod
+    def round_attention_builders(self) -> tuple[type, ...]:
+        """The attention metadata builders that the round graph can drive.
+
+        For a uniform decode batch, such a builder's `build` depends on the host for
+        nothing but the batch's shape, and never waits for the device.
+        """
+
+
+def current_backend() -> DeviceBackend:
+    """The backend of the active platform."""
+    # Resolving the platform imports this module.
+    from vllm.platforms import current_platform
+
+    backend: DeviceBackend = current_platform.device_backend()
+    return backend

@@ -1,0 +1,1 @@
+"""Which graphs to capture, and how they are captured and replayed."""

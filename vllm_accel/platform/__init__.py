@@ -1,0 +1,1 @@
+"""vLLM platforms, one for each device."""

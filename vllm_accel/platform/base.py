@@ -1,0 +1,32 @@
+"""What the platforms share. List `AccelPlatform` before vLLM's class in the bases."""
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.interface import Platform
+
+from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.selection import add_device_flag
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+WORKER_CLASS = "vllm_accel.worker.v2.worker.AccelWorker"
+
+
+class AccelPlatform(Platform):
+    @classmethod
+    def device_backend(cls) -> DeviceBackend:
+        raise NotImplementedError
+
+    @classmethod
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
+        super().pre_register_and_update(parser)
+        if parser is not None:
+            add_device_flag(parser)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = WORKER_CLASS
+        super().check_and_update_config(vllm_config)

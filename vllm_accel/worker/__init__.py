@@ -1,0 +1,1 @@
+"""Workers for vLLM's model runners."""

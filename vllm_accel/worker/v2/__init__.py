@@ -1,0 +1,1 @@
+"""The worker for Model Runner V2."""

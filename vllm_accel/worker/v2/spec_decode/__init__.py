@@ -1,0 +1,1 @@
+"""Eagle and MTP speculators."""
