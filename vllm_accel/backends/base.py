@@ -7,9 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Capabilities:
     host_lengths: bool = False
     # The most graphs that a process can hold. Each piece of a piecewise graph counts.
     max_graphs: int | None = None
+    # vLLM's own worker opens this device, pools its memory and profiles its graphs.
+    known_to_vllm: bool = True
 
 
 class Lengths(NamedTuple):
@@ -55,6 +60,13 @@ class DeviceBackend(ABC):
     """One kind of device."""
 
     capabilities: Capabilities
+
+    def set_up_process(self) -> None:  # noqa: B027
+        """Register kernels and patch what must be patched, before a worker is built."""
+
+    def open_device(self, index: int) -> "torch.device":
+        """Make a device current. Needed only where it is not `known_to_vllm`."""
+        raise NotImplementedError
 
     @abstractmethod
     def new_graph_parameters(self) -> GraphParameters:

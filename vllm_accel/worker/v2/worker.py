@@ -1,0 +1,87 @@
+"""The worker of both devices: vLLM's own, with our model runner."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.mem_utils import MemorySnapshot, format_gib
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.utils import request_memory
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_accel.backends.base import current_backend
+
+# vLLM configures only the loggers under its own name.
+logger = init_logger(f"vllm.{__name__}")
+
+
+class AccelWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.backend = current_backend()
+        self.backend.set_up_process()
+        super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        if self.backend.capabilities.known_to_vllm:
+            super().init_device()
+            return
+        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        self.device = self.backend.open_device(index)
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        self._init_workspace_and_model_runner()
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
+        if self.backend.capabilities.known_to_vllm:
+            return super()._maybe_get_memory_pool_context(tag)
+        # The pools exist for sleep mode, which needs an allocator that vLLM has.
+        return nullcontext()
+
+    def _make_model_runner(self) -> GPUModelRunner:
+        if self.vllm_config.is_mm_encoder_only:
+            return super()._make_model_runner()
+        # The runner's modules may bind names that `set_up_process` replaces.
+        from vllm_accel.worker.v2.model_runner import AccelModelRunner
+
+        return AccelModelRunner(self.vllm_config, self.device)
+
+    def determine_available_memory(self) -> int:
+        available = super().determine_available_memory()
+        if (
+            self.backend.capabilities.known_to_vllm
+            or self.cache_config.kv_cache_memory_bytes
+            or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS
+        ):
+            return available
+        with torch.inference_mode():
+            graph_bytes = self.model_runner.profile_cudagraph_memory()
+        self.cudagraph_memory_estimate = graph_bytes
+        self.peak_activation_memory += graph_bytes
+        self.available_kv_cache_memory_bytes -= graph_bytes
+        if graph_bytes:
+            logger.info("Graphs take %s GiB of the KV cache's memory.", format_gib(graph_bytes))
+        return available - graph_bytes
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        times = super().compile_or_warm_up_model()
+        if not self.vllm_config.is_mm_encoder_only:
+            self.model_runner.finish_warm_up()
+        return times
+
+    def accel_report(self) -> dict[str, Any]:
+        """What ran from graphs and what did not. Call it through `collective_rpc`."""
+        report: dict[str, Any] = self.model_runner.report()
+        return report
