@@ -4,8 +4,9 @@ The entry point imports this module while vLLM is still being imported, so each 
 imports what it patches.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 from unittest.mock import patch
@@ -64,3 +65,76 @@ def capturable_gdn_metadata() -> Iterator[None]:
 
     with patch.object(gdn_attn, "async_tensor_h2d", all_rows):
         yield
+
+
+@cache
+def alias_cuda_to_npu() -> None:
+    """Point the `torch.cuda` names that vLLM's runner uses at torch_npu.
+
+    This can go when the runner reaches graphs and streams through `torch.accelerator`.
+    """
+    import torch
+    from torch_npu import npu
+    from vllm.utils import torch_utils
+
+    def graph(npu_graph: Any, pool: Any = None, stream: Any = None, **options: Any) -> Any:
+        # The fourth positional argument means another thing to torch_npu.
+        return npu.graph(npu_graph, pool=pool, stream=stream, **options)
+
+    aliases = {"Stream": npu.Stream, "Event": npu.Event, "CUDAGraph": npu.NPUGraph, "graph": graph}
+    for name in ("stream", "current_stream", "graph_pool_handle", "is_current_stream_capturing"):
+        # Dynamo refuses to meet one function under two names.
+        aliases[name] = partial(getattr(npu, name))
+    for name, alias in aliases.items():
+        setattr(torch.cuda, name, alias)
+    # vLLM remembers the current stream, and learns of a change by wrapping `set_stream`.
+    torch_utils.prev_set_stream = npu.set_stream
+    npu.set_stream = partial(torch.cuda.set_stream)
+
+
+def copy_instead_of_uva() -> None:
+    """Make the runner copy its host buffers to the device, as an NPU kernel cannot read them.
+
+    vLLM takes pinned memory to imply unified addressing. This can go when a platform is asked.
+    """
+    from vllm.v1.worker.gpu import buffer_utils
+
+    buffer_utils.is_uva_available = lambda: False  # type: ignore[assignment]
+
+
+def weak_refs_from_torch_npu() -> None:
+    """Let piecewise graphs hold NPU tensors by address.
+
+    vLLM does that with an operator of its CUDA extension. This can go when a platform can
+    supply its own.
+    """
+    import torch
+    import torch_npu
+    from vllm.compilation import breakable_cudagraph
+    from vllm.utils import torch_utils
+
+    def weak_ref_tensor(tensor: Any) -> Any:
+        has_memory = isinstance(tensor, torch.Tensor) and tensor.numel() > 0
+        return torch_npu._C._weak_ref_tensor(tensor) if has_memory else tensor
+
+    torch_utils.weak_ref_tensor = breakable_cudagraph.weak_ref_tensor = weak_ref_tensor
+
+
+@cache
+def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
+    """Have Transformers' Llama and Qwen2 call `fused(q, k, cos, sin)` for NPU tensors.
+
+    vLLM runs these models through Transformers, and swaps in its own norms and activations
+    but leaves the rotary's ten small operators to a compiler. This can go when it swaps that.
+    """
+    import torch
+    from transformers.models.llama import modeling_llama
+    from transformers.models.qwen2 import modeling_qwen2
+
+    def apply(stock: Callable[..., Any], q: Any, *others: Any) -> Any:
+        # vLLM also traces the caller, with proxies for tensors.
+        on_npu = isinstance(q, torch.Tensor) and q.device.type == "npu"
+        return (fused if on_npu else stock)(q, *others)
+
+    for module in (modeling_llama, modeling_qwen2):
+        module.apply_rotary_pos_emb = partial(apply, module.apply_rotary_pos_emb)  # type: ignore[attr-defined]

@@ -1,0 +1,39 @@
+"""The NPU behind the one device interface."""
+
+import torch
+import torch_npu
+
+from vllm_accel import compat
+from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
+from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphResources
+
+
+class NpuBackend(DeviceBackend):
+    # Each graph takes one of the device's 2,048 streams. The rest are left for torch_npu's
+    # pools and for CANN.
+    capabilities = Capabilities(host_lengths=True, max_graphs=1800, known_to_vllm=False)
+
+    def __init__(self) -> None:
+        self._graph_resources = AclGraphResources()
+
+    def set_up_process(self) -> None:
+        # vLLM's layers need a resolved platform, which in turn needs this module.
+        from vllm_accel.backends.npu import layers
+
+        compat.alias_cuda_to_npu()
+        compat.copy_instead_of_uva()
+        compat.weak_refs_from_torch_npu()
+        compat.fuse_transformers_rotary(layers.rotate_query_and_key)
+
+    def open_device(self, index: int) -> torch.device:
+        device = torch.device("npu", index)
+        torch_npu.npu.set_device(device)
+        return device
+
+    def new_graph_parameters(self) -> GraphParameters:
+        return AclGraphParameters(self._graph_resources)
+
+    def round_attention_builders(self) -> tuple[type, ...]:
+        from vllm_accel.backends.npu.attention import NpuMetadataBuilder
+
+        return (NpuMetadataBuilder,)

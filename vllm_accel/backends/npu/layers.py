@@ -1,0 +1,96 @@
+"""Norm, rotary and SwiGLU on torch_npu's fused operators. Importing this registers them.
+
+Norm and rotary are providers of vLLM's IR operators, which also reaches their subclasses:
+the scaled rotaries, and the norms that the Transformers backend puts in.
+"""
+
+import torch_npu
+from torch import Tensor
+from vllm import ir
+from vllm.model_executor.layers.activation import SiluAndMul
+
+PROVIDER = "npu"
+# What `npu_mrope` asks of the head size and the rotary size, in 16-bit types.
+_ROTARY_ALIGNMENT = 32
+
+
+def _is_plain_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> bool:
+    return weight is not None and weight.dtype == x.dtype and variance_size is None
+
+
+def _is_plain_add_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> bool:
+    return _is_plain_norm(x, weight, epsilon, variance_size)
+
+
+def _is_plain_rotary(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> bool:
+    aligned = head_size % _ROTARY_ALIGNMENT == cos_sin_cache.shape[-1] % _ROTARY_ALIGNMENT == 0
+    return is_neox and aligned and positions.dim() == 1
+
+
+@ir.ops.rms_norm.register_impl(PROVIDER, supports_args=_is_plain_norm)
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> Tensor:
+    normed: Tensor = torch_npu.npu_rms_norm(x, weight, epsilon)[0]
+    return normed
+
+
+@ir.ops.fused_add_rms_norm.register_impl(PROVIDER, supports_args=_is_plain_add_norm)
+def _add_rms_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    normed, _, residual = torch_npu.npu_add_rms_norm(x, x_residual, weight, epsilon)
+    return normed, residual
+
+
+@ir.ops.rotary_embedding.register_impl(PROVIDER, supports_args=_is_plain_rotary)
+def _rotary(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> tuple[Tensor, Tensor]:
+    new_query, new_key = torch_npu.npu_mrope(
+        positions, query.flatten(1), key.flatten(1), cos_sin_cache, head_size, rotary_mode="half"
+    )
+    return new_query.view(query.shape), new_key.view(key.shape)
+
+
+def rotate_query_and_key(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotary as Transformers applies it: `q`, `k` are [1, N, T, D]; `cos`, `sin` [1, T, D]."""
+    cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+
+    def rotate(x: Tensor) -> Tensor:
+        # In memory the tokens come before the heads, and attention wants them so again.
+        rotated: Tensor = torch_npu.npu_rotary_mul(x.transpose(1, 2).contiguous(), cos, sin)
+        return rotated.transpose(1, 2)
+
+    return rotate(q), rotate(k)
+
+
+@SiluAndMul.register_oot
+class NpuSiluAndMul(SiluAndMul):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        gated: Tensor = torch_npu.npu_swiglu(x.contiguous())
+        return gated

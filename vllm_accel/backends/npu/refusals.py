@@ -1,0 +1,249 @@
+"""Everything that the NPU cannot do yet, in one table that is checked before weights load."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_accel.errors import AccelError
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+# MiMo is a Qwen2 with a multi-token prediction head.
+ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "MiMoForCausalLM")
+DRAFT_ARCHITECTURES = (
+    "EagleLlamaForCausalLM",
+    "Eagle3LlamaForCausalLM",
+    "LlamaForCausalLMEagle3",
+    "Eagle3Qwen3ForCausalLM",
+    "MiMoMTPModel",
+)
+SPECULATIVE_METHODS = ("eagle", "eagle3", "mtp")
+DTYPES = ("bfloat16", "float16")
+HEAD_SIZES = (64, 128, 256)
+BLOCK_SIZE = 128
+# Limits from the page of `npu_fused_infer_attention_score`.
+MAX_MODEL_LEN = 262_144
+MAX_NUM_SEQS = 4096
+MAX_HEADS_PER_KV_HEAD = 64
+
+
+class Refusal(NamedTuple):
+    name: str
+    # What in the configuration asks for it, in the user's terms. Empty if nothing does.
+    find: Callable[["VllmConfig"], str]
+    cure: str
+
+    def message(self, found: str) -> str:
+        return f"The NPU does not support {self.name} ({found}). {self.cure}"
+
+
+def _models(config: "VllmConfig") -> list["ModelConfig"]:
+    spec = config.speculative_config
+    drafts = [spec.draft_model_config] if spec and spec.method in SPECULATIVE_METHODS else []
+    return [config.model_config, *drafts]
+
+
+def _in_models(find: Callable[["ModelConfig"], object]) -> Callable[["VllmConfig"], str]:
+    return lambda config: _join(find(model) for model in _models(config))
+
+
+def _join(findings: Iterable[object]) -> str:
+    return ", ".join(dict.fromkeys(str(found) for found in findings if found))
+
+
+def _flags(**is_set: object) -> str:
+    return _join(value and f"--{name.replace('_', '-')}" for name, value in is_set.items())
+
+
+def _unless(allowed: bool, found: object) -> str:
+    return "" if allowed else str(found)
+
+
+def _speculative_keys(*names: str) -> Callable[["VllmConfig"], str]:
+    return lambda c: _join(
+        c.speculative_config and getattr(c.speculative_config, name) and name for name in names
+    )
+
+
+def _other_family(model: "ModelConfig") -> str:
+    known = DRAFT_ARCHITECTURES if model.runner_type == "draft" else ARCHITECTURES
+    # `architecture` would name vLLM's Transformers backend for Llama and Qwen2.
+    return _unless(any(name in known for name in model.architectures), _join(model.architectures))
+
+
+def _other_dtype(model: "ModelConfig") -> str:
+    name = str(model.dtype).removeprefix("torch.")
+    return _unless(name in DTYPES, name)
+
+
+def _other_heads(model: "ModelConfig") -> str:
+    size = model.get_head_size()
+    group = model.hf_text_config.num_attention_heads // model.get_total_num_kv_heads()
+    return _unless(size in HEAD_SIZES, f"head size {size}") or _unless(
+        group <= MAX_HEADS_PER_KV_HEAD, f"{group} query heads for each KV head"
+    )
+
+
+def _other_cache_dtype(config: "VllmConfig") -> str:
+    spec = config.speculative_config
+    plain = (None, "auto", str(config.model_config.dtype).removeprefix("torch."))
+    given = (config.cache_config.cache_dtype, spec.kv_cache_dtype if spec else None)
+    return _join(name for name in given if name not in plain)
+
+
+def _other_method(config: "VllmConfig") -> str:
+    spec = config.speculative_config
+    return "" if spec is None else _unless(spec.method in SPECULATIVE_METHODS, spec.method)
+
+
+def _several_devices(config: "VllmConfig") -> str:
+    kinds = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
+    sizes = (f"{kind}_parallel_size" for kind in kinds)
+    return _flags(**{size: getattr(config.parallel_config, size) > 1 for size in sizes})
+
+
+def _other_attention(config: "VllmConfig") -> str:
+    spec = config.speculative_config
+    chosen = (config.attention_config.backend, spec.attention_backend if spec else None)
+    return _join(backend and backend.name for backend in chosen)
+
+
+def _blocks_capture(config: "VllmConfig") -> str:
+    if not config.compilation_config.cudagraph_mode:
+        return ""
+    settings = (("TASK_QUEUE_ENABLE", "2"), ("ASCEND_LAUNCH_BLOCKING", "1"))
+    return _join(os.getenv(name) == value and f"{name}={value}" for name, value in settings)
+
+
+_DENSE = "Serve a dense Llama, Qwen2, Qwen3 or MiMo text model."
+_DROP = "Leave it out."
+
+# The first match is reported, so a general cause comes before its consequences.
+REFUSALS = (
+    Refusal(
+        "hybrid and recurrent models",
+        _in_models(lambda m: (m.is_hybrid or m.is_attention_free) and m.architectures[0]),
+        _DENSE,
+    ),
+    Refusal(
+        "latent attention", _in_models(lambda m: m.is_deepseek_mla and m.architectures[0]), _DENSE
+    ),
+    Refusal(
+        "mixture-of-experts models", _in_models(lambda m: m.is_moe and m.architectures[0]), _DENSE
+    ),
+    Refusal(
+        "multimodal models",
+        _in_models(lambda m: m.is_multimodal_model and m.architectures[0]),
+        _DENSE,
+    ),
+    Refusal(
+        "pooling",
+        _in_models(lambda m: m.runner_type == "pooling" and m.architectures[0]),
+        "Serve a model that generates text, without --runner pooling or --convert.",
+    ),
+    Refusal(
+        "this model family",
+        _in_models(_other_family),
+        f"{_DENSE} A draft head must be Llama-shaped EAGLE or EAGLE-3, Qwen3 EAGLE-3, or MiMo's.",
+    ),
+    Refusal(
+        "quantisation",
+        lambda c: (
+            _in_models(lambda m: m.quantization)(c)
+            or _speculative_keys("draft_lm_head_quantization")(c)
+        ),
+        "Use bfloat16 or float16 weights.",
+    ),
+    Refusal("this dtype", _in_models(_other_dtype), "Pass --dtype bfloat16 or --dtype float16."),
+    Refusal(
+        "this attention shape",
+        _in_models(_other_heads),
+        f"Use a model with head size 64, 128 or 256 and at most {MAX_HEADS_PER_KV_HEAD} query "
+        "heads for each KV head.",
+    ),
+    Refusal("a quantised or converted KV cache", _other_cache_dtype, "Pass --kv-cache-dtype auto."),
+    Refusal(
+        "this block size",
+        lambda c: _unless(c.cache_config.block_size == BLOCK_SIZE, c.cache_config.block_size),
+        f"Pass --block-size {BLOCK_SIZE}, or leave it out.",
+    ),
+    Refusal(
+        "this context length",
+        lambda c: _unless(
+            c.model_config.max_model_len <= MAX_MODEL_LEN, c.model_config.max_model_len
+        ),
+        f"Pass --max-model-len {MAX_MODEL_LEN} or less.",
+    ),
+    Refusal(
+        "this batch size",
+        lambda c: _unless(
+            c.scheduler_config.max_num_seqs <= MAX_NUM_SEQS, c.scheduler_config.max_num_seqs
+        ),
+        f"Pass --max-num-seqs {MAX_NUM_SEQS} or less.",
+    ),
+    Refusal("this speculative method", _other_method, "Use eagle, eagle3 or mtp."),
+    Refusal(
+        "this speculative option",
+        _speculative_keys("parallel_drafting", "enable_adaptive_verification"),
+        "Take it out of --speculative-config.",
+    ),
+    Refusal(
+        "several devices",
+        _several_devices,
+        "Run one server on each NPU, chosen with ASCEND_RT_VISIBLE_DEVICES.",
+    ),
+    Refusal(
+        "LoRA", lambda c: _flags(enable_lora=c.lora_config), "Merge the adapter into the weights."
+    ),
+    Refusal(
+        "sleep mode",
+        lambda c: _flags(
+            enable_sleep_mode=c.model_config.enable_sleep_mode,
+            enable_cumem_allocator=c.model_config.enable_cumem_allocator,
+        ),
+        _DROP,
+    ),
+    Refusal(
+        "connectors",
+        lambda c: _flags(
+            kv_transfer_config=c.kv_transfer_config,
+            kv_offloading_size=c.cache_config.kv_offloading_size,
+            ec_transfer_config=c.ec_transfer_config,
+            weight_transfer_config=c.weight_transfer_config,
+        ),
+        _DROP,
+    ),
+    Refusal(
+        "weight offloading",
+        lambda c: _flags(
+            cpu_offload_gb=c.offload_config.uva.cpu_offload_gb,
+            offload_group_size=c.offload_config.prefetch.offload_group_size,
+        ),
+        _DROP,
+    ),
+    Refusal("another attention backend", _other_attention, _DROP),
+    Refusal(
+        "torch.compile",
+        lambda c: _unless(
+            not c.compilation_config.mode, f"compilation mode {c.compilation_config.mode}"
+        ),
+        "Leave `mode` out of --compilation-config: graphs do not need it.",
+    ),
+    Refusal(
+        "batch invariance",
+        lambda c: _unless(os.getenv("VLLM_BATCH_INVARIANT", "0") == "0", "VLLM_BATCH_INVARIANT"),
+        "Unset it.",
+    ),
+    Refusal(
+        "float64 sampling", lambda c: _flags(use_fp64_gumbel=c.model_config.use_fp64_gumbel), _DROP
+    ),
+    Refusal("watermarking", lambda c: _flags(watermark_config=c.watermark_config), _DROP),
+    Refusal("graphs with this launch mode", _blocks_capture, "Unset it, or pass --enforce-eager."),
+)
+
+
+def check_supported(config: "VllmConfig") -> None:
+    for refusal in REFUSALS:
+        if found := refusal.find(config):
+            raise AccelError(refusal.message(found))
