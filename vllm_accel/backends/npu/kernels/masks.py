@@ -1,0 +1,65 @@
+"""Ruling tokens out: top-k, top-p and grammars."""
+
+from typing import NoReturn
+
+import torch
+from vllm.triton_utils import tl, triton
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+# Sorting takes about six times the memory of its input, so large batches go in slices.
+_MAX_SORTED_LOGITS = 1 << 24
+
+
+def top_k_top_p(
+    logits: torch.Tensor,  # [num_rows, vocab_size], changed in place
+    k: torch.Tensor | None,  # [num_rows]
+    p: torch.Tensor | None,  # [num_rows]
+    has_topp_only_rows: bool = True,
+) -> torch.Tensor:
+    """Top-k, then top-p, by sorting.
+
+    `npu_top_k_top_p` does the same, but only for k up to 1,024. vLLM writes "no top-k" as
+    the size of the vocabulary, and a graph cannot look at k to choose between the two.
+    """
+    step = max(1, _MAX_SORTED_LOGITS // logits.shape[1])
+    for start in range(0, len(logits), step):
+        rows = slice(start, start + step)
+        apply_top_k_top_p_pytorch(
+            logits[rows], None if k is None else k[rows], None if p is None else p[rows]
+        )
+    return logits
+
+
+def never_launched(*args: object) -> NoReturn:
+    """Gives vLLM's warm-up nothing to compile for a kernel whose only caller is replaced."""
+    raise AssertionError("vLLM launched a kernel that does not lower for Ascend")
+
+
+@triton.heuristics({"BLOCK_SIZE": lambda args: 4096})
+@triton.jit
+def grammar_kernel(
+    logits_ptr: tl.tensor,  # [num_rows, vocab_size]
+    logits_stride: tl.tensor,
+    owners_ptr: tl.tensor,  # [num_masks]: request * MASK_STRIDE + step
+    cu_num_logits_ptr: tl.tensor,  # [num_reqs + 1]
+    allowed_ptr: tl.tensor,  # [num_masks, num_words]: one bit for each token
+    num_words: tl.tensor,
+    vocab_size: tl.tensor,
+    MASK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    mask_index = tl.program_id(0)
+    owner = tl.load(owners_ptr + mask_index)
+    request = owner // MASK_STRIDE
+    row = tl.load(cu_num_logits_ptr + request) + owner % MASK_STRIDE
+    if row < tl.load(cu_num_logits_ptr + request + 1):
+        words = tl.program_id(1) * (BLOCK_SIZE // 32) + tl.arange(0, BLOCK_SIZE // 32)
+        packed = tl.load(allowed_ptr + mask_index * num_words + words, words < num_words, other=0)
+        bits = tl.reshape(packed[:, None] & (1 << tl.arange(0, 32))[None, :], (BLOCK_SIZE,))
+
+        # Ascend honours a store's mask only if it is a range. With any other it rewrites
+        # the whole block, which here would race with the next row.
+        tokens = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        block_ptr = logits_ptr + row.to(tl.int64) * logits_stride + tokens
+        logits = tl.load(block_ptr, tokens < vocab_size).to(tl.float32)
+        tl.store(block_ptr, tl.where(bits == 0, float("-inf"), logits), tokens < vocab_size)
