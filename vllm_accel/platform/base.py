@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vllm.platforms.interface import Platform
 
 from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.compilation.sizes import apply_capture_plan
 from vllm_accel.selection import add_device_flag
 
 if TYPE_CHECKING:
@@ -24,6 +25,11 @@ class AccelPlatform(Platform):
         super().pre_register_and_update(parser)
         if parser is not None:
             add_device_flag(parser)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        super().apply_config_platform_defaults(vllm_config)
+        apply_capture_plan(vllm_config, cls.device_backend().capabilities.max_graphs)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,0 +1,80 @@
+"""The capture plan: which batch sizes get a graph. Pure arithmetic."""
+
+from dataclasses import dataclass
+
+from vllm_accel.errors import AccelError
+
+# Graphs keep the activations of their widest batch for good. At this budget an 8B model
+# gets about 4,400 tokens, where a step is long enough to hide eager launches anyway.
+ACTIVATION_BUDGET_BYTES = 640 << 20
+# A mixed step is a full decode batch plus a prompt chunk of about this many tokens.
+PROMPT_TOKENS = 512
+# Capture time grows with the number of sizes. Eight to a doubling pads by at most 12.5%.
+SIZES_PER_DOUBLING = (8, 4, 2, 1)
+# Below about 128 tokens a pass waits for the weights, so padding is free.
+MIXED_MIN_STEP = 16
+# The target, the drafter's two, and the round's inputs, three samplers and drafts.
+GRAPHS_PER_DECODE_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    max_requests: int
+    max_tokens: int  # in one step
+    query_len: int  # tokens of one decoding request: k + 1
+    activation_bytes_per_token: int
+    graphs_per_mixed_size: int  # 0 without piecewise graphs
+
+
+@dataclass(frozen=True)
+class CapturePlan:
+    decode_requests: list[int]
+    mixed_tokens: list[int]
+
+    def num_graphs(self, workload: Workload) -> int:
+        return (
+            len(self.decode_requests) * GRAPHS_PER_DECODE_SIZE
+            + len(self.mixed_tokens) * workload.graphs_per_mixed_size
+        )
+
+
+def size_grid(limit: int, per_doubling: int, min_step: int = 1) -> list[int]:
+    """Rising sizes from 1 that end exactly at `limit`."""
+    sizes, size = [], 1
+    while size < limit:
+        sizes.append(size)
+        doubling = 1 << (size.bit_length() - 1)
+        size += min(doubling, max(min_step, doubling // per_doubling))
+    return [*sizes, limit]
+
+
+def plan_capture(
+    workload: Workload,
+    max_graphs: int | None = None,
+    decode_requests: list[int] | None = None,
+    mixed_tokens: list[int] | None = None,
+) -> CapturePlan:
+    """The finest plan within the budgets. Sizes that are given are kept as they are."""
+    affordable = max(ACTIVATION_BUDGET_BYTES // workload.activation_bytes_per_token, PROMPT_TOKENS)
+    token_limit = min(workload.max_tokens, affordable)
+    request_limit = max(1, min(workload.max_requests, token_limit // workload.query_len))
+    mixed_limit = min(token_limit, request_limit * workload.query_len + PROMPT_TOKENS)
+
+    # Thin the mixed sizes first: each costs a graph a layer, and most steps are decodes.
+    for decode_density in SIZES_PER_DOUBLING:
+        for mixed_density in SIZES_PER_DOUBLING:
+            plan = CapturePlan(
+                size_grid(request_limit, decode_density)
+                if decode_requests is None
+                else decode_requests,
+                size_grid(mixed_limit, mixed_density, MIXED_MIN_STEP)
+                if mixed_tokens is None
+                else mixed_tokens,
+            )
+            if max_graphs is None or plan.num_graphs(workload) <= max_graphs:
+                return plan
+    raise AccelError(
+        f"The capture plan needs {plan.num_graphs(workload)} graphs, and this device holds "
+        f"{max_graphs}. In --compilation-config, give fewer capture sizes or set "
+        '"cudagraph_mode": "FULL_DECODE_ONLY".'
+    )

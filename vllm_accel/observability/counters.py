@@ -1,0 +1,51 @@
+"""Counts of how each step ran."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+from vllm.logger import init_logger
+
+# vLLM sets up handlers for its own namespace only.
+logger = init_logger("vllm.accel")
+
+_MODE_NAMES = {
+    CUDAGraphMode.FULL: "full",
+    CUDAGraphMode.PIECEWISE: "piecewise",
+    CUDAGraphMode.NONE: "eager",
+}
+
+
+class StepCounters:
+    def __init__(self) -> None:
+        self._serving = False
+        self._steps: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._fallbacks: Counter[str] = Counter()
+        self._host_waits = 0
+
+    def start(self) -> None:
+        """Begin to count. Warm-up and capture run steps too, which are not the user's."""
+        self._serving = True
+
+    def step(self, role: str, mode: CUDAGraphMode) -> None:
+        if self._serving:
+            self._steps[role][_MODE_NAMES[mode]] += 1
+
+    def fallback(self, reason: str) -> None:
+        """Count a step that the round graph did not take."""
+        if not self._serving:
+            return
+        if reason not in self._fallbacks:
+            logger.info("vllm_accel: steps run outside the round graph for: %s", reason)
+        self._fallbacks[reason] += 1
+
+    def host_wait(self) -> None:
+        if self._serving:
+            self._host_waits += 1
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "steps": {role: dict(modes) for role, modes in self._steps.items()},
+            "fallbacks": dict(self._fallbacks),
+            "host_waits": self._host_waits,
+        }

@@ -1,0 +1,77 @@
+"""Exact sequence lengths on the host, for devices whose attention reads them there.
+
+Under asynchronous scheduling the host runs ahead of verification, so it knows only an upper
+bound: it assumes that every draft was accepted. The rejected counts are copied back right
+after sampling and awaited as late as possible, when the drafter's work is already queued.
+That one wait also serves the next pass of the target.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_accel.backends.base import Lengths
+
+
+class _Verdict(NamedTuple):
+    slots: np.ndarray  # [num_reqs]
+    num_rejected: np.ndarray  # [num_reqs], valid after `wait`
+    wait: Callable[[], None]
+
+
+class HostLengths:
+    """A `LengthSource` for the step in progress."""
+
+    def __init__(self, max_num_reqs: int, max_model_len: int, on_wait: Callable[[], None]) -> None:
+        self.max_model_len = max_model_len
+        self._on_wait = on_wait
+        # [max_num_reqs] tokens in the cache after the step, less those of settled verdicts.
+        self._cached = np.zeros(max_num_reqs, dtype=np.int32)
+        self._verdict: _Verdict | None = None
+        self._slots: np.ndarray | None = None  # None for a dummy batch
+        self._query_lens = np.zeros(0, dtype=np.int32)
+        self._seq_lens: np.ndarray | None = None
+
+    def add_request(self, slot: int, num_computed_tokens: int) -> None:
+        self._settle()  # or the slot's last occupant's rejections would be charged to this one
+        self._cached[slot] = num_computed_tokens
+
+    def begin_step(self, slots: np.ndarray, query_lens: np.ndarray) -> None:
+        self._cached[slots] += query_lens
+        self._slots, self._query_lens, self._seq_lens = slots, query_lens, None
+
+    def begin_dummy_step(self, query_lens: np.ndarray) -> None:
+        """A batch of requests that have no context and own no slot."""
+        self._slots, self._query_lens, self._seq_lens = None, query_lens, query_lens
+
+    def expect_verdict(self, num_rejected: np.ndarray, wait: Callable[[], None]) -> None:
+        """This step's rejected counts are on their way to the host."""
+        assert self._slots is not None
+        self._target_seq_lens()  # the drafter's prefill still covers the rejected tokens
+        self._verdict = _Verdict(self._slots, num_rejected, wait)
+
+    def __call__(self, draft_step: int) -> Lengths:
+        if draft_step == 0:
+            return Lengths(self._query_lens, self._target_seq_lens())
+        if self._slots is None:
+            verified = self._query_lens
+        else:
+            self._settle()
+            verified = self._cached[self._slots]
+        return Lengths(
+            np.ones_like(verified), np.minimum(verified + draft_step, self.max_model_len)
+        )
+
+    def _target_seq_lens(self) -> np.ndarray:
+        if self._seq_lens is None:
+            self._settle()
+            self._seq_lens = self._cached[self._slots]
+        return self._seq_lens
+
+    def _settle(self) -> None:
+        verdict, self._verdict = self._verdict, None
+        if verdict is not None:
+            verdict.wait()
+            self._on_wait()
+            self._cached[verdict.slots] -= verdict.num_rejected

@@ -1,0 +1,115 @@
+"""vLLM's Eagle and MTP speculators, on our graph managers."""
+
+import copy
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.worker.gpu import attn_utils
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
+
+from vllm_accel.compilation.manager import GraphContext
+from vllm_accel.observability.counters import StepCounters, logger
+from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
+from vllm_accel.worker.v2.spec_decode.graph_modes import EAGER, DraftGraphModes, draft_graph_modes
+
+
+class AccelSpeculator(TargetDependentARSpeculator):
+    prefill_cudagraph_manager: EaglePrefillGraphManager
+    decode_cudagraph_manager: EagleDecodeGraphManager
+
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        device: torch.device,
+        context: GraphContext,
+        counters: StepCounters,
+    ) -> None:
+        super().__init__(vllm_config, device)
+        self.context = context
+        self.counters = counters
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        super().init_cudagraph_manager(cudagraph_mode)
+        modes = self._graph_modes(cudagraph_mode)
+        self.prefill_cudagraph_manager = EaglePrefillGraphManager(
+            self.prefill_cudagraph_manager, modes.prefill, self.context
+        )
+        self.decode_cudagraph_manager = EagleDecodeGraphManager(
+            self.decode_cudagraph_manager, modes.decode, self.context
+        )
+
+    def _graph_modes(self, target_mode: CUDAGraphMode) -> DraftGraphModes:
+        if self.speculative_config.enforce_eager:
+            return EAGER
+        # A builder that looks at head counts must find the drafter's.
+        config = copy.copy(self.attn_vllm_config)
+        config.model_config = self.draft_model_config
+        support = attn_utils.get_attn_cg_support(
+            self.attn_groups, config, self.draft_attn_layer_names
+        )
+        modes = draft_graph_modes(target_mode, support.min_cg_support)
+        if modes.prefill != target_mode:
+            logger.warning_once(
+                "vllm_accel: the drafter's graphs are %s, not %s, because %s supports no more "
+                "for its shapes. Choose another attention_backend in --speculative-config.",
+                modes.prefill.name,
+                target_mode.name,
+                support.min_cg_attn_backend,
+            )
+        return modes
+
+    def _build_drafter_attn_metadata(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, torch.Tensor],
+        cg_mode: CUDAGraphMode = CUDAGraphMode.NONE,
+        for_capture: bool = False,
+    ) -> Any:
+        self.counters.step(EaglePrefillGraphManager.role, cg_mode)
+        return super()._build_drafter_attn_metadata(
+            input_batch, attn_metadata, slot_mappings, cg_mode, for_capture
+        )
+
+    def _prepare_decode_inputs(
+        self,
+        input_batch: InputBatch,
+        num_rejected: torch.Tensor,
+        num_reqs: int,
+        skip_attn: bool,
+        batch_desc: BatchExecutionDescriptor,
+    ) -> None:
+        self.counters.step(EagleDecodeGraphManager.role, batch_desc.cg_mode)
+        super()._prepare_decode_inputs(input_batch, num_rejected, num_reqs, skip_attn, batch_desc)
+
+    def _build_uniform_attn_metadata(
+        self, *, seq_lens_cpu_upper_bound: torch.Tensor, step: int, **kwargs: Any
+    ) -> Any:
+        if self.context.backend.capabilities.host_lengths:
+            # vLLM adds the step to this, but does not subtract the rejected tokens.
+            seq_lens_cpu_upper_bound = torch.from_numpy(self.context.lengths(step).seq_lens - step)
+        return super()._build_uniform_attn_metadata(
+            seq_lens_cpu_upper_bound=seq_lens_cpu_upper_bound, step=step, **kwargs
+        )
+
+
+class AccelEagleSpeculator(AccelSpeculator, EagleSpeculator):
+    """Serves `eagle` and `eagle3`."""
+
+
+class AccelMTPSpeculator(AccelSpeculator, MTPSpeculator):
+    """Serves `mtp`."""
+
+
+# By exact type: a subclass of these is some model's own speculator, and stays as it is.
+REPLACEMENTS: dict[type, type[AccelSpeculator]] = {
+    EagleSpeculator: AccelEagleSpeculator,
+    MTPSpeculator: AccelMTPSpeculator,
+}
