@@ -1,0 +1,1 @@
+// torch_npu links to several CANN libraries that need only exist. This is each of them.

@@ -1,0 +1,214 @@
+"""The documented rules of npu_fused_infer_attention_score, for unquantised dense attention."""
+
+import itertools
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_accel.simulator.operators.rules import HALVES, Rules
+from vllm_accel.simulator.tensors import on_npu
+
+RULES = Rules("npu_fused_infer_attention_score")
+UNLIMITED = 2**31 - 1
+# Values of `sparse_mode`. The last three take one fixed triangle as their mask.
+DEFAULT_MASK, ALL_MASK, LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL, BAND = range(5)
+TRIANGLE = 2048
+_DIMENSIONS = {"TND": 3, "BSH": 3, "BSND": 4, "BNSD": 4}
+
+
+@dataclass
+class Call:
+    """The arguments that are simulated, with the operator's names and defaults."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    atten_mask: Tensor | None = None
+    actual_seq_lengths: list[int] | None = None
+    actual_seq_lengths_kv: list[int] | None = None
+    block_table: Tensor | None = None
+    num_heads: int = 1
+    scale: float = 1.0
+    pre_tokens: int = UNLIMITED
+    next_tokens: int = UNLIMITED
+    input_layout: str = "BSH"
+    num_key_value_heads: int = 0
+    sparse_mode: int = DEFAULT_MASK
+    inner_precise: int = 0
+    block_size: int = 0
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.query.size(-1) // (self.num_heads if self.input_layout == "BSH" else 1)
+
+    @property
+    def sequence_axis(self) -> int:
+        return {"TND": 0, "BNSD": 2}.get(self.input_layout, 1)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the operator takes its branch for one query a request, which has other rules."""
+        return self.input_layout != "TND" and self.query.size(self.sequence_axis) == 1
+
+
+_SIMULATED = frozenset(field.name for field in fields(Call))
+
+
+def parse(*args: Tensor, **kwargs: Any) -> tuple[Call, list[int], list[int]]:
+    """Checks a call. Returns it, with the query length and the KV length of each request."""
+    for name in kwargs.keys() - _SIMULATED:
+        RULES.simulated(kwargs.pop(name) is None, f"`{name}`")
+    call = Call(*args, **kwargs)  # type: ignore[arg-type]
+    _check_tensors(call)
+    query_lengths, kv_lengths = _lengths(call)
+    if call.block_table is None:
+        _check_dense_kv(call, kv_lengths)
+    else:
+        _check_pages(call, call.block_table, kv_lengths)
+    _check_mask(call, len(kv_lengths))
+    return call, query_lengths, kv_lengths
+
+
+def _check_tensors(call: Call) -> None:
+    query, layout = call.query, call.input_layout
+    RULES.simulated(layout in _DIMENSIONS, f"layout {layout}")
+    tensors = {name: value for name, value in vars(call).items() if isinstance(value, Tensor)}
+    for name, tensor in tensors.items():
+        RULES.require(on_npu(tensor), f"`{name}` must be on the NPU")
+    tensors.pop("block_table", None)
+    RULES.contiguous(**tensors)
+    RULES.dtype(HALVES, query=query)
+    RULES.dtype([query.dtype], key=call.key, value=call.value)
+    RULES.require(call.key.shape == call.value.shape, "`key` and `value` must have one shape")
+    RULES.require(query.dim() == _DIMENSIONS[layout], f"`query` must be in layout {layout}")
+
+    heads, size = call.num_heads, call.head_size
+    RULES.require(
+        query.size(2) == heads * size
+        if layout == "BSH"
+        else query.size(layout.index("N")) == heads,
+        "`num_heads` must match `query`",
+    )
+    RULES.require(heads <= 256, "there are at most 256 heads")
+    RULES.require(
+        heads % call.kv_heads == 0 and heads // call.kv_heads <= 64,
+        "`num_heads` must be 1 to 64 times `num_key_value_heads`",
+    )
+    RULES.require(size <= 512 and size % 16 == 0, "head size must be a multiple of 16, up to 512")
+    if layout == "TND":
+        # 64 is on the page of the _v2 operator, which calls the same CANN kernel.
+        RULES.require(
+            size == 128 or (size in (64, 192) and heads == call.kv_heads),
+            f"TND takes head size 128, or 64 and 192 without grouped queries; not {size}",
+        )
+    RULES.require(call.inner_precise in range(2 if call.decodes else 4), "bad `inner_precise`")
+
+
+def _lengths(call: Call) -> tuple[list[int], list[int]]:
+    queries, kv = call.actual_seq_lengths, call.actual_seq_lengths_kv
+    paged = call.block_table is not None
+    RULES.require(kv or not paged, "a paged cache needs `actual_seq_lengths_kv`")
+    if call.input_layout == "TND":
+        RULES.require(queries and kv, "TND needs both lists of lengths")
+        assert queries and kv
+        RULES.require(len(queries) == len(kv), "both lists of lengths must cover every request")
+        RULES.require(len(queries) <= 4096, "TND takes at most 4096 requests")
+        RULES.require(
+            queries[-1] == len(call.query),
+            f"cumulative query lengths must end at T = {len(call.query)}, not {queries[-1]}",
+        )
+        queries, kv = _differences(queries), kv if paged else _differences(kv)
+    else:
+        batch, rows = len(call.query), call.query.size(call.sequence_axis)
+        RULES.require(batch <= 65536, "there are at most 65536 requests")
+        queries = _per_request(None if call.decodes else queries, batch, rows)
+        kv = _per_request(kv, batch, 0 if paged else call.key.size(call.sequence_axis))
+        RULES.require(max(queries) <= rows, f"a query length exceeds S = {rows}")
+        RULES.require(not call.decodes or max(kv) <= 262144, "decode reads at most 262144 keys")
+    RULES.require(min(*queries, *kv) >= 0, "lengths must not be negative, nor their sums decrease")
+    return queries, kv
+
+
+def _differences(sums: list[int]) -> list[int]:
+    return [end - start for start, end in itertools.pairwise([0, *sums])]
+
+
+def _per_request(lengths: list[int] | None, batch: int, default: int) -> list[int]:
+    lengths = lengths or [default]
+    RULES.require(
+        len(lengths) == 1 or len(lengths) >= batch,
+        f"a list of lengths must have one entry, or cover all {batch} requests",
+    )
+    return lengths * batch if len(lengths) == 1 else lengths[:batch]
+
+
+def _check_dense_kv(call: Call, kv_lengths: list[int]) -> None:
+    rows = call.key.size(call.sequence_axis)
+    batch, heads, size = len(call.query), call.kv_heads, call.head_size
+    shape = {
+        "TND": (rows, heads, size),
+        "BSH": (batch, rows, heads * size),
+        "BSND": (batch, rows, heads, size),
+        "BNSD": (batch, heads, rows, size),
+    }[call.input_layout]
+    RULES.require(call.key.shape == shape, f"`key` must have shape {shape}")
+    read = sum(kv_lengths) if call.input_layout == "TND" else max(kv_lengths)
+    RULES.require(read <= rows, f"KV lengths exceed the {rows} rows of `key`")
+
+
+def _check_pages(call: Call, table: Tensor, kv_lengths: list[int]) -> None:
+    block, heads, size = call.block_size, call.kv_heads, call.head_size
+    if call.input_layout == "TND":
+        step, largest = 16, 1024
+    else:
+        step, largest = 16 if call.decodes else 128, 512
+    RULES.require(
+        0 < block <= largest and block % step == 0,
+        f"`block_size` must be a multiple of {step}, up to {largest}; not {block}",
+    )
+    shapes: list[tuple[int, ...]] = [(block, heads * size)]
+    if call.input_layout in ("TND", "BNSD"):
+        shapes.append((heads, block, size))
+    RULES.require(
+        call.key.shape[1:] in shapes,
+        f"each block of the cache must have a shape in {shapes}, not {tuple(call.key.shape[1:])}",
+    )
+    RULES.dtype([torch.int32], block_table=table)
+    RULES.require(
+        table.dim() == 2 and len(table) == len(kv_lengths),
+        f"`block_table` must have a row for each of the {len(kv_lengths)} requests",
+    )
+    RULES.require(
+        max(kv_lengths) <= table.size(1) * block,
+        f"`block_table` is too narrow for a KV length of {max(kv_lengths)}",
+    )
+
+
+def _check_mask(call: Call, batch: int) -> None:
+    mask, mode = call.atten_mask, call.sparse_mode
+    RULES.require(mode in range(5), "`sparse_mode` must be from 0 to 4")
+    if mask is None:
+        RULES.require(mode == DEFAULT_MASK or call.decodes, f"sparse mode {mode} needs a mask")
+        return
+    RULES.dtype((torch.bool, torch.int8, torch.uint8), atten_mask=mask)
+    if mode >= LEFT_UP_CAUSAL:
+        RULES.require(
+            mask.shape in [(1,) * ones + (TRIANGLE, TRIANGLE) for ones in range(3)],
+            f"sparse mode {mode} needs a mask of {TRIANGLE} by {TRIANGLE}",
+        )
+        return
+    RULES.require(call.input_layout != "TND", "TND takes a mask only in sparse modes 2 to 4")
+    rows = call.query.size(call.sequence_axis)
+    leading = [(1, rows), (batch, 1, rows), (1, 1, rows), (batch,) if call.decodes else (rows,)]
+    RULES.require(mask.shape[:-1] in leading, f"the mask must be one of {leading}, by KV length")
+    if call.block_table is None:
+        columns = call.key.size(call.sequence_axis)
+    else:
+        columns = call.block_table.size(1) * call.block_size
+    RULES.require(mask.size(-1) >= columns, f"the mask must have at least {columns} columns")

@@ -1,0 +1,62 @@
+"""npu_scatter_pa_kv_cache: writes new keys and values into the paged cache."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from vllm_accel.simulator.operators.rules import FLOATS, INDICES, Rules
+
+_RULES = Rules("npu_scatter_pa_kv_cache")
+_GARBAGE = 99
+
+
+def check_scatter(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    cache_mode: str | None = "PA_NZ",
+    **compression: Tensor | None,
+) -> None:
+    rules = _RULES
+    rules.require(cache_mode in (None, "Norm"), 'a cache in ND format needs `cache_mode="Norm"`')
+    rules.simulated(all(tensor is None for tensor in compression.values()), "compression")
+    rules.dtype((*FLOATS, torch.int8), key=key)
+    rules.dtype([key.dtype], value=value, key_cache=key_cache, value_cache=value_cache)
+    rules.dtype(INDICES, slot_mapping=slot_mapping)
+    rules.contiguous(key=key, value=value, slot_mapping=slot_mapping)
+    rules.contiguous(key_cache=key_cache, value_cache=value_cache)
+    rules.require(
+        key.dim() == value.dim() == 3 and key.shape[:2] == value.shape[:2],
+        "`key` and `value` must be [tokens, heads, head_size]",
+    )
+    rules.require(slot_mapping.shape == key.shape[:1], "`slot_mapping` must be [tokens]")
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        rules.require(
+            cache.shape == key_cache.shape[:2] + new.shape[1:],
+            "each cache must be [blocks, block_size, heads, head_size]",
+        )
+
+
+def scatter(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    **_: object,
+) -> None:
+    slots = Counter(slot_mapping.tolist())
+    capacity = key_cache.size(0) * key_cache.size(1)
+    for slot in slots:
+        _RULES.require(0 <= slot < capacity, f"slot {slot} is not from 0 to {capacity - 1}")
+    # The page leaves a repeated slot undefined. Padding repeats one that nothing reads, so it
+    # gets garbage and is not refused.
+    repeated = [slot for slot, count in slots.items() if count > 1]
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        rows = cache.flatten(0, 1).index_copy_(0, slot_mapping.long(), new)
+        for slot in repeated:
+            rows[slot] = _GARBAGE

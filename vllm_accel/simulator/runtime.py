@@ -1,0 +1,96 @@
+"""The Python side of csrc/acl: loads it, and puts Python kernels on its streams."""
+
+import ctypes
+import itertools
+import os
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from vllm_accel.simulator import environment
+from vllm_accel.simulator.errors import SimulatorError
+
+
+class Counters(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            "replays",
+            "updates",
+            "host_waits",
+            "idle_host_waits",
+            "eager_launches",
+            "eager_copies",
+            "captures",
+            "live_streams",
+            "live_graphs",
+            "memory_bytes",
+        )
+    ]
+
+
+class Settings(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int64) for name in ("devices", "memory_bytes", "stream_quota", "lazy")
+    ]
+
+
+_kernels: dict[int, tuple[str, Callable[[], object]]] = {}
+_ids = itertools.count()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int64)
+def _run_kernel(kernel_id: int) -> None:
+    name, kernel = _kernels[kernel_id]
+    try:
+        # The kernel runs on whichever thread happens to wait, and must not see that thread's modes.
+        with (
+            torch._C._InferenceMode(True),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ):
+            kernel()
+    except SimulatorError as error:
+        acl.simKernelFailed(str(error).encode())
+    except BaseException:  # nothing can be raised through C; the next launch or wait reports it
+        acl.simKernelFailed(f"{name} failed on the device:\n{traceback.format_exc()}".encode())
+
+
+def _load() -> ctypes.CDLL:
+    # Once they are loaded, the linker finds these by name when torch_npu asks for CANN's.
+    libraries = {
+        name: ctypes.CDLL(str(environment.library_path(name)), ctypes.RTLD_GLOBAL)
+        for name in environment.LIBRARIES
+    }
+    library = libraries["ascendcl"]
+    library.aclGetRecentErrMsg.restype = ctypes.c_char_p
+    library.simLaunch.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool]
+    library.simTakeRetiredKernel.restype = ctypes.c_int64
+    library.simSetKernelRunner(_run_kernel)
+    options = environment.Options.read(os.environ)
+    settings = Settings(
+        options.devices, options.memory_mib << 20, options.stream_quota, options.lazy
+    )
+    library.simSetSettings(ctypes.byref(settings))
+    return library
+
+
+acl = _load()
+
+
+def launch(name: str, kernel: Callable[[], object], *, is_copy: bool = False) -> None:
+    """Puts `kernel` on the current stream, to be run now or later, or at each replay."""
+    kernel_id = next(_ids)
+    _kernels[kernel_id] = name, kernel
+    status = acl.simLaunch(torch.npu.current_stream().npu_stream, kernel_id, is_copy)
+    message = acl.aclGetRecentErrMsg().decode() if status else None
+    while (retired := acl.simTakeRetiredKernel()) >= 0:
+        del _kernels[retired]
+    if message is not None:
+        raise SimulatorError(message)
+
+
+def wait_for_stream() -> None:
+    """A host wait that an operator hides, such as `.item()`. It is counted like any other."""
+    torch.npu.current_stream().synchronize()
