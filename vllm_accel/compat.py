@@ -4,10 +4,13 @@ The entry point imports this module while vLLM is still being imported, so each 
 imports what it patches.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.metadata import version
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -65,6 +68,22 @@ def capturable_gdn_metadata() -> Iterator[None]:
 
     with patch.object(gdn_attn, "async_tensor_h2d", all_rows):
         yield
+
+
+def stand_in_for_gluon() -> None:
+    """Let vLLM import over triton-ascend 3.2, which predates Gluon and `_aggregate`.
+
+    vLLM imports both at once, but only kernels for other devices use them. This can go when
+    triton-ascend reaches Triton 3.4.
+    """
+    if find_spec("triton") is None:
+        raise AccelError("vLLM's sampler needs Triton. Run `pip install triton-ascend`.")
+    from triton.language import core
+
+    if not hasattr(core, "_aggregate"):
+        core._aggregate = lambda cls: cls
+        for name in ("experimental", "experimental.gluon", "experimental.gluon.language"):
+            sys.modules[f"triton.{name}"] = ModuleType(f"triton.{name}")
 
 
 @cache
@@ -138,3 +157,27 @@ def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
 
     for module in (modeling_llama, modeling_qwen2):
         module.apply_rotary_pos_emb = partial(apply, module.apply_rotary_pos_emb)  # type: ignore[attr-defined]
+
+
+@cache
+def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
+    """Let `resolve` rewrite the user's speculative settings before vLLM reads them.
+
+    vLLM's method registry can neither supply a default when the user gave nothing, nor accept
+    settings of ours, and every platform hook runs after the settings were checked. This can go
+    when `Platform` gets a hook on `EngineArgs`.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_speculative_config
+
+    def create_resolved(args: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
+        resolved = copy(args)  # the same arguments may be turned into a config again
+        resolved.speculative_config, options = resolve(
+            args, target_model_config, target_parallel_config
+        )
+        resolved.spec_method = resolved.spec_model = resolved.spec_tokens = None
+        args.additional_config = options.added_to(args.additional_config)
+        return create(resolved, target_model_config, target_parallel_config)
+
+    EngineArgs.create_speculative_config = create_resolved

@@ -1,0 +1,102 @@
+"""vLLM's and Transformers' layers run on the fused operators, and give the CPU's results."""
+
+import pytest
+import torch
+import torch_npu
+from transformers.models.llama import modeling_llama
+from transformers.models.qwen2 import modeling_qwen2
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
+from vllm.model_executor.models.transformers.layers import get_act_and_mul_fn
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.fixture(autouse=True)
+def config():
+    config = VllmConfig()
+    torch.manual_seed(0)
+    with set_current_vllm_config(config), config.kernel_config.ir_op_priority.set_priority():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the fused operators that have been called."""
+    names = []
+    for name in ("rms_norm", "add_rms_norm", "mrope", "rotary_mul", "swiglu"):
+
+        def spy(*args, _name=name, _operator=getattr(torch_npu, f"npu_{name}"), **kwargs):
+            names.append(_name)
+            return _operator(*args, **kwargs)
+
+        monkeypatch.setattr(torch_npu, f"npu_{name}", spy)
+    return names
+
+
+def randn(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.cpu().float(), expected.float(), atol=0.04, rtol=0.02)
+
+
+@pytest.mark.parametrize("norm_class", [RMSNorm, TPAwareRMSNorm])
+def test_norm(calls, norm_class):
+    x, residual, weight = randn(5, 64), randn(5, 64), randn(64)
+    norm = norm_class(64, eps=0.5, dtype=torch.bfloat16)
+    norm.weight.data = weight.npu()
+
+    def expected(x):
+        return torch.nn.functional.rms_norm(x.float(), [64], weight.float(), 0.5)
+
+    assert_close(norm(x.npu()), expected(x))
+    normed, total = norm(x.npu(), residual.npu())
+    assert_close(normed, expected(x + residual))
+    assert_close(total, x + residual)
+    assert calls == ["rms_norm", "add_rms_norm"]
+
+
+@pytest.mark.parametrize("make", [SiluAndMul, lambda: get_act_and_mul_fn("silu")])
+def test_swiglu(calls, make):
+    x = randn(1, 5, 64)
+    assert_close(make()(x.npu()), torch.nn.functional.silu(x[..., :32]) * x[..., 32:])
+    assert calls == ["swiglu"]
+
+
+@pytest.mark.parametrize("parameters", [{"rope_type": "default"}, LLAMA3_ROPE])
+def test_vllm_rotary(calls, parameters):
+    rope = get_rope(64, 256, rope_parameters=parameters, dtype=torch.bfloat16)
+    positions, qkv = torch.tensor([0, 255, 7]), randn(3, 4 * 64)
+    query, key, _ = qkv.split([128, 64, 64], dim=-1)
+    expected = rope.forward_static(positions, query, key, 64, 64, rope.cos_sin_cache.cpu(), True)
+
+    query, key, _ = qkv.npu().split([128, 64, 64], dim=-1)
+    for actual, wanted in zip(rope(positions.npu(), query, key), expected, strict=True):
+        assert_close(actual, wanted)
+    assert calls == ["mrope"]
+
+
+@pytest.mark.parametrize("modeling", [modeling_llama, modeling_qwen2])
+def test_transformers_rotary_is_fused_on_the_npu_alone(calls, modeling):
+    angles = torch.randn(1, 5, 32).repeat(1, 1, 2)
+    inputs = [randn(1, 5, heads, 64).transpose(1, 2) for heads in (4, 2)]
+    inputs += [angles.cos().bfloat16(), angles.sin().bfloat16()]
+    expected = modeling.apply_rotary_pos_emb(*inputs)
+    assert calls == []
+
+    rotated = modeling.apply_rotary_pos_emb(*(x.npu() for x in inputs))
+    for actual, wanted in zip(rotated, expected, strict=True):
+        assert_close(actual, wanted)
+    assert calls == ["rotary_mul"] * 2
