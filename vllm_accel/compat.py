@@ -7,6 +7,7 @@ imports what it patches.
 import sys
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from copy import copy
 from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec

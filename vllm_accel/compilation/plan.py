@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_accel.errors import AccelError
+from vllm_accel.options import MAX_VERIFIED_TOKENS
 
 # Graphs keep the activations of their widest batch for good. At this budget an 8B model
 # gets about 4,400 tokens, where a step is long enough to hide eager launches anyway.
@@ -21,7 +22,7 @@ GRAPHS_PER_DECODE_SIZE = 8
 class Workload:
     max_requests: int
     max_tokens: int  # in one step
-    query_len: int  # tokens of one decoding request: k + 1
+    query_lens: tuple[int, ...]  # tokens of one decoding request, for each depth k: k + 1
     activation_bytes_per_token: int
     graphs_per_mixed_size: int  # 0 without piecewise graphs
 
@@ -30,10 +31,11 @@ class Workload:
 class CapturePlan:
     decode_requests: list[int]
     mixed_tokens: list[int]
+    max_decode_tokens: int
 
     def num_graphs(self, workload: Workload) -> int:
         return (
-            len(self.decode_requests) * GRAPHS_PER_DECODE_SIZE
+            len(self.decode_requests) * len(workload.query_lens) * GRAPHS_PER_DECODE_SIZE
             + len(self.mixed_tokens) * workload.graphs_per_mixed_size
         )
 
@@ -57,11 +59,17 @@ def plan_capture(
     """The finest plan within the budgets. Sizes that are given are kept as they are."""
     affordable = max(ACTIVATION_BUDGET_BYTES // workload.activation_bytes_per_token, PROMPT_TOKENS)
     token_limit = min(workload.max_tokens, affordable)
-    request_limit = max(1, min(workload.max_requests, token_limit // workload.query_len))
-    mixed_limit = min(token_limit, request_limit * workload.query_len + PROMPT_TOKENS)
+    request_limit = max(1, min(workload.max_requests, token_limit // min(workload.query_lens)))
+    decode_limit = min(request_limit * max(workload.query_lens), token_limit)
+    densities = SIZES_PER_DOUBLING
+    if len(workload.query_lens) > 1:
+        # Every depth is captured at every size, but wide batches draft less or not at all.
+        decode_limit = min(decode_limit, max(request_limit, MAX_VERIFIED_TOKENS))
+        densities = SIZES_PER_DOUBLING[1:]
+    mixed_limit = min(token_limit, decode_limit + PROMPT_TOKENS)
 
     # Thin the mixed sizes first: each costs a graph a layer, and most steps are decodes.
-    for decode_density in SIZES_PER_DOUBLING:
+    for decode_density in densities:
         for mixed_density in SIZES_PER_DOUBLING:
             plan = CapturePlan(
                 size_grid(request_limit, decode_density)
@@ -70,6 +78,7 @@ def plan_capture(
                 size_grid(mixed_limit, mixed_density, MIXED_MIN_STEP)
                 if mixed_tokens is None
                 else mixed_tokens,
+                decode_limit,
             )
             if max_graphs is None or plan.num_graphs(workload) <= max_graphs:
                 return plan

@@ -21,6 +21,7 @@ class StepCounters:
         self._serving = False
         self._steps: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._fallbacks: Counter[str] = Counter()
+        self._depths: Counter[int] = Counter()
         self._host_waits = 0
 
     def start(self) -> None:
@@ -39,6 +40,11 @@ class StepCounters:
             logger.info("vllm_accel: steps run outside the round graph for: %s", reason)
         self._fallbacks[reason] += 1
 
+    def depth(self, depth: int) -> None:
+        """Count a step that made `depth` drafts for each request."""
+        if self._serving:
+            self._depths[depth] += 1
+
     def host_wait(self) -> None:
         if self._serving:
             self._host_waits += 1
@@ -47,5 +53,6 @@ class StepCounters:
         return {
             "steps": {role: dict(modes) for role, modes in self._steps.items()},
             "fallbacks": dict(self._fallbacks),
+            "depths": {str(depth): count for depth, count in sorted(self._depths.items())},
             "host_waits": self._host_waits,
         }

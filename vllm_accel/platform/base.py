@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING
 
 from vllm.platforms.interface import Platform
 
+from vllm_accel import compat
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.compilation.sizes import apply_capture_plan
+from vllm_accel.options import SpeculationOptions
 from vllm_accel.selection import add_device_flag
 
 if TYPE_CHECKING:
@@ -13,6 +15,10 @@ if TYPE_CHECKING:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 WORKER_CLASS = "vllm_accel.worker.v2.worker.AccelWorker"
+SCHEDULER_CLASSES = {
+    False: "vllm_accel.scheduling.scheduler.AutoDepthScheduler",
+    True: "vllm_accel.scheduling.scheduler.AsyncAutoDepthScheduler",
+}
 
 
 class AccelPlatform(Platform):
@@ -22,7 +28,11 @@ class AccelPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
+        # This module needs vLLM's engine arguments, which need a resolved platform.
+        from vllm_accel.scheduling.auto import resolve_speculation
+
         super().pre_register_and_update(parser)
+        compat.resolve_speculation_first(resolve_speculation)
         if parser is not None:
             add_device_flag(parser)
 
@@ -36,3 +46,6 @@ class AccelPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER_CLASS
         super().check_and_update_config(vllm_config)
+        if SpeculationOptions.of(vllm_config).auto_depth:
+            scheduling = vllm_config.scheduler_config
+            scheduling.scheduler_cls = SCHEDULER_CLASSES[bool(scheduling.async_scheduling)]

@@ -21,11 +21,13 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_accel import compat
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.observability.coverage import Coverage
+from vllm_accel.scheduling.costs import CostTable
 from vllm_accel.worker.v2.host_lengths import HostLengths
 from vllm_accel.worker.v2.round.buffers import NUM_REJECTED, RoundBuffers
 from vllm_accel.worker.v2.round.output import RoundOutput
 from vllm_accel.worker.v2.round.stages import Stages, Work
 from vllm_accel.worker.v2.round.support import sampling_obstacle
+from vllm_accel.worker.v2.round.timing import time_rounds
 from vllm_accel.worker.v2.round.verify import Sampling
 
 
@@ -109,6 +111,21 @@ class RoundGraph:
         torch.accelerator.empty_cache()
         return torch.accelerator.get_memory_info()[0]
 
+    def measure_costs(self) -> CostTable:
+        """Time every shape. Call it before any request is seated, so that all rows are pads."""
+
+        def run_round(shape: BatchExecutionDescriptor) -> None:
+            self._forward(shape)
+            self._verify[Sampling.RAW].run_fullgraph(shape)
+            if self._draft is not None:
+                self._draft.run_fullgraph(shape)
+
+        def prepare_round(shape: BatchExecutionDescriptor) -> Callable[[], None]:
+            self._runner.prepare_dummy_attn(self._input_batches[shape])
+            return partial(run_round, shape)
+
+        return time_rounds(self._input_batches, prepare_round)
+
     def coverage(self) -> Coverage:
         stages = [stage for stage in (self._inputs, *self._verify.values(), self._draft) if stage]
         return replace(stages[0].coverage(), count=sum(len(stage.graphs) for stage in stages))
@@ -163,13 +180,17 @@ class RoundGraph:
                 batch.shape.num_reqs,
                 num_computed_tokens=runner.req_states.num_computed_tokens.gpu,
             )
-        if self._inputs is not None:
-            self._inputs.run_fullgraph(batch.shape)
-        else:
+        if self._host_lengths:
             self._lengths.begin_step(batch.slots, batch.query_lens)
-            self._stages.inputs(self._input_batches[batch.shape])()
-        self._target.run_fullgraph(batch.shape)
+        self._forward(batch.shape)
         self.in_progress = True
+
+    def _forward(self, shape: BatchExecutionDescriptor) -> None:
+        if self._inputs is not None:
+            self._inputs.run_fullgraph(shape)
+        else:
+            self._stages.inputs(self._input_batches[shape])()
+        self._target.run_fullgraph(shape)
 
     def _load(self, batch: _Batch) -> None:
         self._buffers.load_batch(batch.slots)

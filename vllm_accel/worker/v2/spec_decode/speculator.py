@@ -42,7 +42,10 @@ class AccelSpeculator(TargetDependentARSpeculator):
             self.prefill_cudagraph_manager, modes.prefill, self.context
         )
         self.decode_cudagraph_manager = EagleDecodeGraphManager(
-            self.decode_cudagraph_manager, modes.decode, self.context
+            self.decode_cudagraph_manager,
+            modes.decode,
+            self.context,
+            fused=self.supports_decode_metadata_update,
         )
 
     def _graph_modes(self, target_mode: CUDAGraphMode) -> DraftGraphModes:

@@ -1,0 +1,38 @@
+"""Our own speculation settings, which travel to every process in `additional_config`."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_KEY = "vllm_accel"
+# Each depth costs a set of graphs, and past 3 neighbours differ by a percent or two.
+_DEPTHS = (0, 1, 2, 3, 5, 7, 11)
+# Past about this many tokens a pass is bound by compute, and verifying more cannot pay.
+MAX_VERIFIED_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class SpeculationOptions:
+    auto_depth: bool = False
+    lean_drafter: bool = False
+    lookup: bool = False
+
+    @classmethod
+    def of(cls, config: "VllmConfig") -> "SpeculationOptions":
+        extra = config.additional_config
+        return cls(**extra.get(_KEY, {})) if isinstance(extra, dict) else cls()
+
+    def added_to(self, additional_config: dict[str, Any]) -> dict[str, Any]:
+        if self == SpeculationOptions():
+            return additional_config
+        return {**additional_config, _KEY: asdict(self)}
+
+
+def draft_depths(config: "VllmConfig") -> list[int]:
+    """The depths that this engine's steps may have, rising."""
+    ceiling: int = config.num_speculative_tokens
+    if not SpeculationOptions.of(config).auto_depth:
+        return [ceiling]
+    return [*(depth for depth in _DEPTHS if depth < ceiling), ceiling]

@@ -1,0 +1,1 @@
+"""`method: auto`: the depth policy, its scheduler, and how the method is resolved."""

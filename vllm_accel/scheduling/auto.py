@@ -1,0 +1,132 @@
+"""Turns `method: auto`, `method: none` or silence into settings that vLLM knows."""
+
+from typing import Any
+
+from vllm.config import ModelConfig, ParallelConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_accel.errors import AccelError
+from vllm_accel.observability.counters import logger
+from vllm_accel.options import SpeculationOptions
+from vllm_accel.scheduling.checkpoints import bundles_mtp, declares_mtp, recognise_head
+
+CEILING = 7
+# A recurrent layer keeps one state for each draft, so depth costs cache capacity.
+HYBRID_CEILING = 5
+LOCKSTEP_DEPTH = 3
+TURN_OFF = """--speculative-config '{"method": "none"}'"""
+# Our own keys in --speculative-config. They are on under `auto`, and off otherwise.
+SWITCHES = ("lean_drafter", "lookup")
+# Each of these decides how many drafts a step has, as `auto` does.
+RIVAL_SETTINGS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
+
+
+def resolve_speculation(
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig
+) -> tuple[dict[str, Any] | None, SpeculationOptions]:
+    """vLLM's speculative settings, with the --spec-* flags folded in, and our own."""
+    settings = _given_settings(args)
+    by_default = not settings and _drafts_by_default(args, target, parallel)
+    if by_default:
+        settings = {"method": "auto"}
+    if settings.get("method") == "none" or not settings:
+        return None, SpeculationOptions()
+    auto = settings.get("method") == "auto"
+    switches = {name: _pop_switch(settings, name, default=auto) for name in SWITCHES}
+    if not auto:
+        return settings, SpeculationOptions(**switches)
+
+    for rival in RIVAL_SETTINGS:
+        if settings.get(rival):
+            raise AccelError(f"method 'auto' chooses the depth itself. Remove {rival}.")
+    if args.scheduler_cls is not None:
+        raise AccelError(
+            "method 'auto' needs its own scheduler. Remove --scheduler-cls, or name a method "
+            "and num_speculative_tokens."
+        )
+    settings["method"] = _method(settings, target)
+    ceiling = settings.get("num_speculative_tokens")
+    if ceiling is None:
+        ceiling = HYBRID_CEILING if target.is_hybrid else CEILING
+    lockstep = parallel.data_parallel_size > 1 and target.is_moe
+    if lockstep:
+        ceiling = min(ceiling, LOCKSTEP_DEPTH)
+        logger.warning(
+            "vllm_accel: the depth is fixed at %d: data-parallel ranks of an MoE model step "
+            "together, and their schedulers cannot agree on one.",
+            ceiling,
+        )
+    settings["num_speculative_tokens"] = ceiling
+    if by_default:
+        _announce_default(target, ceiling)
+    return settings, SpeculationOptions(auto_depth=not lockstep, **switches)
+
+
+def _given_settings(args: EngineArgs) -> dict[str, Any]:
+    given = (args.speculative_config or {}).items()
+    settings = {key.replace("-", "_"): value for key, value in given}
+    for flag, key, value in (
+        ("--spec-method", "method", args.spec_method),
+        ("--spec-model", "model", args.spec_model),
+        ("--spec-tokens", "num_speculative_tokens", args.spec_tokens),
+    ):
+        if value is not None and key in settings:
+            raise AccelError(f"{flag} and {key} in --speculative-config say the same. Drop one.")
+        if value is not None:
+            settings[key] = value
+    return settings
+
+
+def _pop_switch(settings: dict[str, Any], name: str, default: bool) -> bool:
+    value = settings.pop(name, default)
+    if not isinstance(value, bool):
+        raise AccelError(f"{name} in --speculative-config must be true or false, not {value!r}.")
+    return value
+
+
+def _method(settings: dict[str, Any], target: ModelConfig) -> str:
+    if (head := settings.get("model")) is not None:
+        return recognise_head(head, settings.get("revision"))
+    if declares_mtp(target):
+        return "mtp"
+    raise AccelError(
+        f"method 'auto' needs a drafter, and {target.model!r} has no single-module MTP head. Add "
+        '"model": an EAGLE or EAGLE-3 checkpoint to --speculative-config.'
+    )
+
+
+def _drafts_by_default(args: EngineArgs, target: ModelConfig, parallel: ParallelConfig) -> bool:
+    if target.runner_type != "generate" or not bundles_mtp(target):
+        return False
+    # A default must never turn a working command line into an error.
+    conflicts = {
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1 and target.is_moe,
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "LoRA": args.enable_lora,
+        "a KV connector": args.kv_transfer_config is not None,
+        "custom logits processors": bool(target.logits_processors),
+        "a custom scheduler": args.scheduler_cls is not None,
+        "trace replay": target.enable_trace_replay,
+        "watermarking": args.watermark_config is not None,
+    }
+    conflict = next((name for name, holds in conflicts.items() if holds), None)
+    if conflict:
+        logger.info(
+            "vllm_accel: this checkpoint's MTP head is not used by default with %s.", conflict
+        )
+    return conflict is None
+
+
+def _announce_default(target: ModelConfig, ceiling: int) -> None:
+    cost = "one more layer of KV cache"
+    if target.is_hybrid:
+        cost += f" and {ceiling + 1} recurrent states a request in place of 1"
+    logger.info(
+        "vllm_accel: this checkpoint bundles an MTP head, so speculation is on (method auto, up "
+        "to %d drafts). It costs %s. Turn it off with %s.",
+        ceiling,
+        cost,
+        TURN_OFF,
+    )

@@ -1,0 +1,56 @@
+"""Recognises a drafter from its checkpoint, without loading weights."""
+
+from copy import deepcopy
+from typing import get_args
+
+from transformers import PreTrainedConfig
+from vllm.config import ModelConfig, SpeculativeConfig
+from vllm.config.speculative import MTPModelTypes
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from vllm_accel.errors import AccelError
+
+
+def _as_mtp(config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """The configuration of the MTP head that vLLM would build from `config`."""
+    head = SpeculativeConfig.hf_config_override(deepcopy(config))
+    return head if head.model_type in get_args(MTPModelTypes) else None
+
+
+def declares_mtp(target: ModelConfig) -> bool:
+    """Whether the target's family has an MTP head of one module, which drafts at any depth."""
+    head = _as_mtp(target.hf_config) if target.hf_config.architectures else None
+    return head is not None and getattr(head, "n_predict", None) == 1
+
+
+def bundles_mtp(target: ModelConfig) -> bool:
+    """Whether the head's weights are there too: fine-tunes often drop them."""
+    if not declares_mtp(target):
+        return False
+    past_the_last = f".layers.{target.get_total_num_hidden_layers()}."
+    names = get_safetensors_params_metadata(target.model, revision=target.revision)
+    return any("mtp" in name or past_the_last in name for name in names)
+
+
+def recognise_head(model: str, revision: str | None) -> str:
+    """The built-in method that serves the draft checkpoint `model`."""
+    config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
+    declared = " ".join(
+        [config.get("speculators_model_type", ""), *config.get("architectures", [])]
+    )
+    weights = get_safetensors_params_metadata(model, revision=revision)
+    if "eagle3" in declared.lower() or "draft_vocab_size" in config:
+        return "eagle3"
+    if any(name.endswith("hidden_norm.weight") for name in weights):
+        return "eagle3"
+    if "mtp" in declared.lower() or any("mtp" in name or "eh_proj" in name for name in weights):
+        return "mtp"
+    if "eagle" in declared.lower() or {"fc.weight", "model.fc.weight"} & weights.keys():
+        return "eagle"
+    # The first EAGLE heads are pickles, whose names cannot be read without loading them.
+    if not weights and config.get("num_hidden_layers") == 1:
+        return "eagle"
+    raise AccelError(
+        f"method 'auto' found no EAGLE, EAGLE-3 or MTP head in {model!r}. Check the path, or name "
+        "the method and num_speculative_tokens in --speculative-config."
+    )

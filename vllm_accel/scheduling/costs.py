@@ -1,0 +1,95 @@
+"""What a round costs: a table measured at start-up, corrected by live rounds.
+
+The table is timed on pad rows, so it lacks what real requests add: attention over their
+context, recurrent state, expert routing, the scheduler. Live rounds measure that remainder.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+# depth -> (batch size, seconds), by rising size. A batch costs what the next size up does,
+# and one beyond the last size cannot have that depth.
+CostTable = dict[int, list[tuple[int, float]]]
+
+# Live rounds count by the median of this many, which drops a stall of the host.
+WINDOW = 5
+
+
+class Load(NamedTuple):
+    requests: int
+    context: int  # mean tokens in the cache for each
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        """Loads within 2x in requests and 4x in context share their measurements."""
+        return self.requests.bit_length(), max(self.context, 128).bit_length() // 2
+
+
+@dataclass
+class _Cell:
+    remainders: dict[int, float] = field(default_factory=dict)  # depth -> seconds a request
+    measured_depth: int | None = None
+    window_depth: int | None = None
+    window: list[float] = field(default_factory=list)
+
+    def remainder(self, depth: int) -> float:
+        """Measured, or else the least that it can be, so that a promising depth gets tried."""
+        if depth in self.remainders:
+            return self.remainders[depth]
+        # More tokens never cost less, and fewer save at most their share.
+        bounds = (cost * min(1, (depth + 1) / (d + 1)) for d, cost in self.remainders.items())
+        return max(bounds, default=0.0)
+
+
+def without_noise(table: CostTable) -> CostTable:
+    """Noise only adds time, so no round costs more than a wider or deeper one was seen to."""
+    points = [(depth, size, cost) for depth, row in table.items() for size, cost in row]
+    return {
+        depth: [
+            (size, min(cost for d, s, cost in points if d >= depth and s >= size))
+            for size, _ in row
+        ]
+        for depth, row in table.items()
+    }
+
+
+class CostModel:
+    def __init__(self, table: CostTable) -> None:
+        self._table = without_noise(table)
+        self._cells: dict[tuple[int, int], _Cell] = {}
+
+    def seconds_by_depth(self, load: Load) -> dict[int, float]:
+        """The time of a round, for each depth that `load` can have."""
+        cell = self._cells.get(load.cell) or _Cell()
+        return {
+            # A table that was timed beside another process may be far too high.
+            depth: max(base + load.requests * cell.remainder(depth), base / 4)
+            for depth in self._table
+            if (base := self._base(load.requests, depth)) is not None
+        }
+
+    def observe(self, load: Load, depth: int, seconds: float) -> None:
+        """Add a round in which every request was decoding at `depth`."""
+        if (base := self._base(load.requests, depth)) is None:
+            return
+        cell = self._cells.setdefault(load.cell, _Cell())
+        if cell.window_depth != depth:
+            cell.window_depth, cell.window = depth, []
+        cell.window.append((seconds - base) / load.requests)
+        if len(cell.window) < WINDOW:
+            return
+        measured, cell.window = median(cell.window), []
+        if cell.measured_depth == depth:
+            # Contexts grew or shrank, which every depth would feel. Charging it to this one
+            # alone would make the others look better and better.
+            drift = measured - cell.remainders[depth]
+            cell.remainders = {d: cost + drift for d, cost in cell.remainders.items()}
+        else:
+            cell.remainders[depth], cell.measured_depth = measured, depth
+
+    def _base(self, requests: int, depth: int) -> float | None:
+        row = self._table.get(depth, [])
+        index = bisect_left(row, (requests, 0.0))
+        return row[index][1] if index < len(row) else None
