@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_accel.simulator import runtime
+from vllm_accel.simulator import matmul, runtime
 from vllm_accel.simulator.dispatch import DeviceOperator
 from vllm_accel.simulator.tensors import alias, on_npu
 
@@ -25,6 +25,7 @@ _KEPT = frozenset(
         "set_",
     }
 )
+_FASTER = {"mm": matmul.matmul, "matmul": matmul.matmul}
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -38,7 +39,7 @@ def register() -> None:
             continue
         op = getattr(getattr(torch.ops.aten, base, None), overload or "default", None)
         if op is not None and not op.is_view and torch.Tag.inplace_view not in op.tags:
-            _library.impl(name, own.get(name) or DeviceOperator(op), "PrivateUse1")
+            _library.impl(name, own.get(name) or DeviceOperator(op, _FASTER.get(name)), "PrivateUse1")
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:

@@ -72,6 +72,7 @@ def simulated(environ: Mapping[str, str]) -> dict[str, str]:
     """`environ`, changed so that Python processes started in it see simulated NPUs."""
     paths = [str(HERE / "site"), str(TORCH_NPU_HOME), *environ.get("PYTHONPATH", "").split(":")]
     return {
+        PREFIX + "DEVICES": str(Options.devices),  # always set, so that tools can label a run
         # A kernel that touches freed device memory is a segmentation fault: say where.
         "PYTHONFAULTHANDLER": "1",
         **environ,

@@ -83,7 +83,10 @@ def launch(name: str, kernel: Callable[[], object], *, is_copy: bool = False) ->
     """Puts `kernel` on the current stream, to be run now or later, or at each replay."""
     kernel_id = next(_ids)
     _kernels[kernel_id] = name, kernel
-    status = acl.simLaunch(torch.npu.current_stream().npu_stream, kernel_id, is_copy)
+    import torch_npu  # not at the top: it can load only once this module has
+
+    stream = torch_npu._C._npu_getCurrentRawStream(torch_npu._C._npu_getDevice())
+    status = acl.simLaunch(stream, kernel_id, is_copy)
     message = acl.aclGetRecentErrMsg().decode() if status else None
     while (retired := acl.simTakeRetiredKernel()) >= 0:
         del _kernels[retired]

@@ -1,17 +1,77 @@
 """Brings Triton's interpreter closer to its compiler, and makes it cheaper to call."""
 
 import ast
+import dataclasses
 import functools
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from vllm_accel.simulator.errors import SimulatorError
+
+_stock_numpy_dtype = functools.cache(interpreter._get_np_dtype)
+
+
+class _Builder(interpreter.InterpreterBuilder):
+    """Adds bf16, whose bits the interpreter would treat as integers, and takes away fp64."""
+
+    def get_bf16(self, value: float) -> TensorHandle:
+        return _to_bf16(self.get_fp32(value))
+
+    def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+        if dtype.scalar.is_fp64():
+            raise SimulatorError("A Triton kernel converts to fp64, which Ascend lacks.")
+        if _holds_bf16(source):
+            source = _to_fp32(source)
+        if dtype.scalar.is_bf16():
+            return _to_bf16(super().cast_impl(source, tl.float32))
+        return super().cast_impl(source, dtype)
+
+    def binary_op(self, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
+        if not _holds_bf16(left):
+            return super().binary_op(left, right, op)
+        result = super().binary_op(_to_fp32(left), _to_fp32(right), op)
+        return result if result.data.dtype == np.bool_ else _to_bf16(result)
+
+    def unary_op(self, operand: TensorHandle, op: Any) -> TensorHandle:
+        if not _holds_bf16(operand):
+            return super().unary_op(operand, op)
+        return _to_bf16(super().unary_op(_to_fp32(operand), op))
+
+
+def _holds_bf16(handle: TensorHandle) -> bool:
+    return handle.data.dtype == np.uint16 and handle.dtype.scalar.is_bf16()
+
+
+def _to_fp32(handle: TensorHandle) -> TensorHandle:
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _to_bf16(handle: TensorHandle) -> TensorHandle:
+    bits = handle.data.view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    rounded = np.where(np.isnan(handle.data), 0x7FC0, nearest_even)
+    return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
+
+
+def _numpy_dtype(dtype: tl.dtype) -> np.dtype:
+    scalar = dtype.scalar
+    return np.dtype(np.uint64) if scalar.is_ptr() else _stock_numpy_dtype(scalar)
 
 
 def install() -> None:
     interpreter.ASTTransformer.visit_For = _visit_for
     interpreter.InterpretedFunction.__call__ = _call_device_function
+    interpreter._get_np_dtype = _numpy_dtype
+    # The semantic layer holds the builder, so the object has to stay the same one.
+    builder = interpreter.interpreter_builder
+    builder.__class__ = _Builder
+    # These checks cost six operations for each one checked, and only report in debug mode.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @functools.cache
