@@ -1,0 +1,42 @@
+"""A mock of `vllm serve`. It accepts one draft a round for code, and otherwise none."""
+
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from vllm import FAULT, FLAGS, note, report, start
+
+totals = {"replies": 0, "accepted": 0}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(
+            f'vllm:spec_decode_num_drafts_total{{engine="0"}} {4.0 * totals["replies"]}\n'
+            f'vllm:spec_decode_num_drafts_created{{engine="0"}} 1.7e9\n'
+            f'vllm:spec_decode_num_accepted_tokens_total{{engine="0"}} {totals["accepted"]}\n'
+        )
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/collective_rpc":
+            counts = report(4 * totals["replies"], totals["replies"])
+            return self.answer(json.dumps({"results": [counts]}))
+        note("request", body)
+        prompt = body["messages"][0]["content"]
+        if FAULT == "refuse" and "code" in prompt:
+            return self.answer("the prompt is too long", 400)
+        totals["replies"] += 1
+        totals["accepted"] += 4 * ("code" in prompt)
+        tokens = [7, 8, 0 if FAULT == "wrong" else 9]
+        choice = {"message": {"content": "reply"}, "token_ids": tokens}
+        reply = {"choices": [choice], "usage": {"completion_tokens": 3}, "prompt_token_ids": [1]}
+        self.answer(json.dumps(reply))
+
+    def answer(self, text, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+start()
+ThreadingHTTPServer((FLAGS["host"], int(FLAGS["port"])), Handler).serve_forever()

@@ -1,0 +1,4 @@
+from types import SimpleNamespace
+
+SamplingParams = SimpleNamespace
+RequestOutputKind = SimpleNamespace(DELTA=1)

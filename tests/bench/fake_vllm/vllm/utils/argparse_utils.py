@@ -1,0 +1,5 @@
+from types import SimpleNamespace
+
+
+def FlexibleArgumentParser(prog):
+    return SimpleNamespace(parse_args=lambda: None)

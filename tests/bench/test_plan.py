@@ -1,0 +1,101 @@
+"""From options to engines, as `--dry-run` prints them."""
+
+import json
+import shlex
+
+import pytest
+
+from vllm_accel.bench.memory import GIB
+from vllm_accel.bench.suites import DATA, read_shape
+from vllm_accel.cli.main import main
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments, device="cuda"):
+        assert main(["bench", "--dry-run", f"--device={device}", *map(str, arguments)]) == 0
+        lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+        sides = {}
+        for label, command in zip(lines[::2], lines[1::2], strict=True):
+            flags = dict(word.partition("=")[::2] for word in shlex.split(command))
+            flags["spec"] = json.loads(flags.pop("--speculative-config", "{}"))
+            sides[label.strip().partition(",")[0]] = flags
+        return sides
+
+    return run
+
+
+def test_rivals_differ_only_in_the_plugin_and_graph_limits(plan):
+    sides = plan("llama-8b", "qwen3.5-9b", "--loads=1,12,96", "--memory=139")
+    for suite, depth in [("llama-8b", 5), ("qwen3.5-9b", 7)]:
+        ours, stock = sides[f"{suite}/ours-k{depth}"], sides[f"{suite}/stock-k{depth}"]
+        limits = json.loads(stock.pop("--compilation-config"))
+        assert {1, 12, 96} <= set(limits["decode_cudagraph_capture_request_sizes"])
+        assert (ours.pop("VLLM_PLUGINS"), stock.pop("VLLM_PLUGINS")) == ("accel", "")
+        assert ours == stock and ours["--max-num-seqs"] == "96"
+        assert ours["spec"]["use_local_argmax_reduction"]
+        assert ("draft_lm_head_quantization" in ours["spec"]) == (suite == "qwen3.5-9b")
+        assert ("draft_load_config" in ours["spec"]) == (suite == "llama-8b")
+    default = sides["qwen3.5-9b/stock-default"]
+    assert "--compilation-config" not in default
+    assert "use_local_argmax_reduction" not in default["spec"]
+
+
+def test_options_can_be_limited_to_a_suite(plan):
+    sides = plan(
+        *("llama-1b", "qwen3.5-9b", "--depths=2,4", "--depths=qwen3.5-9b=1"),
+        *("--skip=*-plain,llama-1b/stock-*", "--engine-args=--seed=4"),
+        *("--engine-args", "qwen3.5-9b=--gdn-prefill-backend triton"),
+        '--draft-options={"draft_lm_head_quantization": null}',
+    )
+    qwen = {f"qwen3.5-9b/{side}" for side in ("stock-default", "stock-k1", "ours-k1")}
+    assert set(sides) == {"llama-1b/ours-k2", "llama-1b/ours-k4", *qwen}
+    for label, flags in sides.items():
+        assert flags["--seed"] == "4" and ("--gdn-prefill-backend" in flags) == (label in qwen)
+        assert "draft_lm_head_quantization" not in flags["spec"]
+
+
+def test_npu_has_no_stock_and_no_fp8(plan, tiny):
+    sides = plan(f"--model={tiny}", "--method=mtp", "--depths=2", device="npu")
+    assert set(sides) == {"pair/ours-plain", "pair/ours-k2"}
+    assert "draft_lm_head_quantization" not in sides["pair/ours-k2"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("llama-70b", "no such suite"),
+        ("llama-1b --sides=ours-k4", "ours-k4 matches no side"),
+        ("llama-1b --skip=*", "leaves no side"),
+        ("llama-1b --depths=8", "--acceptance"),
+        ("llama-1b --loads=llama-8b=1", "llama-8b= names no suite"),
+        ("llama-1b --prompts=x", "need the suite `pair`"),
+        ("llama-8b --memory=16", "llama-8b/stock-plain needs"),
+        ("--model={tiny}/missing", "no readable config.json"),
+        ("--model={tiny} --drafter={data}/llama-1b-eagle3", "hidden size 2048"),
+        ("--model={tiny} --method=mtp --loads=64", "needs as many prompts"),
+        ("{tiny}-eagle3", "no MTP head"),
+    ],
+)
+def test_bad_request_gets_one_message(capsys, tiny, arguments, message):
+    words = [word.format(tiny=tiny, data=DATA) for word in arguments.split()]
+    assert main(["bench", "--dry-run", "--device=cuda", *words]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--loads=0", "--depths=3,", "--seconds=nan", "--acceptance=.2,.5", "--draft-options=1"],
+)
+def test_bad_value_is_refused(capsys, option):
+    with pytest.raises(SystemExit):
+        main(["bench", option])
+    assert f"argument {option.partition('=')[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("llama-1b", 1.236), ("llama-8b", 8.03), ("qwen3.5-9b", 8.95)]
+)
+def test_weights_are_those_of_the_published_model(name, billions):
+    shape = read_shape(str(DATA / name))
+    assert shape.weight_bytes == pytest.approx(2e9 * billions, abs=GIB / 20)

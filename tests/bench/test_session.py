@@ -1,0 +1,160 @@
+"""The whole command, with real processes and sockets around a fake vLLM."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.bench.fake_device import is_running, read_notes
+from vllm_accel.bench.process import cause_in
+from vllm_accel.bench.results import read_runs
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def bench(tmp_path, tiny):
+    notes, output = tmp_path / "notes", tmp_path / "out"
+    prompts = tmp_path / "prompts.jsonl"
+    lines = [{"prompt": f"{c} {i}", "category": c} for c in ("code", "chat") for i in range(2)]
+    prompts.write_text("\n".join(map(json.dumps, lines)))
+    started = []
+
+    def start(*arguments, faults=None):
+        if "pair" in arguments:
+            arguments += (f"--model={tiny}", f"--drafter={tiny}-eagle3", f"--prompts={prompts}")
+        env = os.environ | {
+            "PYTHONPATH": str(HERE / "fake_vllm"),
+            "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
+            "FAKE_NOTES": str(notes),
+            "FAKE_FAULTS": json.dumps(faults or {}),
+        }
+        command = [sys.executable, HERE / "fake_device.py", *arguments, "-o", output]
+        started.append(subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL))
+        return started[-1]
+
+    def survivors():
+        return [pid for _, pids in read_notes(notes, "pids") for pid in pids if is_running(pid)]
+
+    def sides():
+        (run,) = read_runs([output / "results.json"])
+        return {side.name: side for side in run.suites[0].sides}
+
+    yield SimpleNamespace(start=start, sides=sides, survivors=survivors, notes=notes, output=output)
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench):
+    flags = ["--depths=3", "--max-engines=3", "--seconds=0.1"]
+    assert bench.start("llama-1b", *flags).wait() == 0
+    sides = bench.sides()
+    ours, stock = sides["ours-k3"], sides["stock-k3"]
+    for load in (1, 8):
+        assert ours.cell(load).round_ms == pytest.approx(2)
+        assert stock.cell(load).mean_round_ms == pytest.approx(4)
+        assert ours.cell(load).tokens_per_s == pytest.approx(load * 2.79 / 0.002)
+        assert abs(ours.cell(load).context - sides["ours-plain"].cell(load).context) < 8
+    assert ours.cell(1).round_share == pytest.approx(64 / 65)
+    assert ours.cell(1).fallbacks == {"prefill": 2}
+    assert (ours.memory_gib, stock.memory_gib) == (5.5, 5)
+    assert (ours.logged_graph_gib, stock.logged_graph_gib) == (0.75, 0.5)
+    assert ours.wave == stock.wave and {side.wave for side in sides.values()} == {1, 2}
+    assert ours.environment["VLLM_CACHE_ROOT"] != stock.environment["VLLM_CACHE_ROOT"]
+
+    requests = read_notes(bench.notes, "request")
+    sent = {side: [str(r) for name, r in requests if name == side] for side in ("accel-0", "-0")}
+    assert sent["accel-0"] == sent["-0"] and len(set(sent["-0"])) == len(sent["-0"])
+    assert (bench.output / "results.md").read_text().count("**met**") >= 3
+    assert (bench.output / "results.png").read_bytes().startswith(b"\x89PNG")
+    assert not bench.survivors()
+
+
+def test_failed_engines_cost_only_their_own_cells(bench):
+    faults = {"accel-5": "crash", "-5": "hang", "accel-7": "stall"}
+    flags = ["--sides=*-k5,*-k7", "--max-engines=4", "--start-timeout=15", "--timeout=4"]
+    assert bench.start("llama-1b", *flags, "--seconds=0.1", faults=faults).wait() == 1
+    sides = bench.sides()
+    assert sides["ours-k5"].error.endswith("torch.OutOfMemoryError: CUDA out of memory")
+    assert sides["stock-k5"].error == "It did not start within 15 s"
+    assert "did not answer" in sides["ours-k7"].error and sides["ours-k7"].cell(1)
+    assert sides["stock-k7"].error is None and len(sides["stock-k7"].cells) == 2
+    assert "out of memory" in (bench.output / "logs" / sides["ours-k5"].log).read_text()
+    assert not bench.survivors()
+
+
+def test_pair_counts_tokens_and_acceptance_of_measured_prompts_only(bench):
+    flags = ["--sides=*-k3", "--loads=1,2", "--max-engines=2"]
+    assert bench.start("pair", *flags).wait() == 0
+    ours = bench.sides()["ours-k3"]
+    assert ours.cell(1).acceptance_by_category == {"code": 2, "chat": 1}
+    assert ours.cell(1).acceptance == ours.cell(2).acceptance == 1.5
+    assert ours.cell(1).round_share == 0.8
+    assert [(r.line, r.tokens, r.gap) for r in ours.replies if r.load == 1] == [
+        (line, 3, 0) for line in (1, 2, 3, 4)
+    ]
+    requests = read_notes(bench.notes, "request")
+    assert len({body["cache_salt"] for _, body in requests}) == len(requests)
+    order = [name for name, body in requests if len(body["messages"][0]["content"]) == 6]
+    assert order[:8] == ["-3"] * 2 + ["accel-3"] * 4 + ["-3"] * 2
+    assert not bench.survivors()
+
+
+def test_wrong_text_fails_the_command(bench):
+    assert bench.start("pair", "--sides=ours-k3", faults={"accel-3": "wrong"}).wait() == 1
+    assert "0 of 4" in (table := (bench.output / "results.md").read_text())
+    assert "**missed**" in table
+
+
+def test_refused_prompt_is_named_by_line(bench):
+    assert bench.start("pair", "--sides=ours-k3", faults={"accel-3": "refuse"}).wait() == 1
+    error = bench.sides()["ours-k3"].error
+    assert "line 1" in error and "too long" in error
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_signal_leaves_earlier_waves_and_no_process(bench, number):
+    flags = ["--sides=ours-k3,ours-plain", "--max-engines=1", "--seconds=0.1"]
+    process = bench.start("llama-1b", *flags, faults={"accel-0": "hang"})
+    while len(read_notes(bench.notes, "pids")) < 2:
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.send_signal(number)
+    assert process.wait() == (-number if number == signal.SIGKILL else 128 + number)
+    deadline = time.monotonic() + 30
+    while bench.survivors() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not bench.survivors()
+    sides = bench.sides()
+    assert len(sides["ours-k3"].cells) == 2 and sides["ours-plain"].error is None
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (
+            "usage: vllm [-h]\nvllm: error: unrecognized arguments: --x",
+            "unrecognized arguments: --x",
+        ),
+        (
+            "(APIServer pid=1) pydantic_core.ValidationError: 1 validation error for VllmConfig\n"
+            "(APIServer pid=1)   Value error, k is too large [type=value_error, input_value=1]",
+            "k is too large",
+        ),
+        (
+            "OSError: libavutil.so\n\x1b[0;36m(EngineCore pid=2)\x1b[0m ERROR [core.py:9] "
+            "AssertionError\nValueError: cleaning up",
+            "AssertionError",
+        ),
+        ("INFO all is well", None),
+    ],
+)
+def test_cause_in_log(log, cause):
+    assert cause_in(log) == cause

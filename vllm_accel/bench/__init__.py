@@ -1,0 +1,1 @@
+"""`vllm-accel bench`: stock vLLM and ours, side by side on one device."""

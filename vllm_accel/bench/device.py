@@ -1,0 +1,58 @@
+"""The device that is measured."""
+
+import gc
+import os
+import time
+from importlib.util import find_spec
+from typing import Any
+
+from vllm_accel.bench.memory import GIB
+from vllm_accel.bench.results import DeviceInfo
+from vllm_accel.errors import AccelError
+from vllm_accel.selection import DEVICE_VARIABLE
+
+
+def choose_kind(flag: str) -> str:
+    """`cuda` or `npu`, without touching a device or paying for vLLM's import."""
+    kind = flag if flag != "auto" else (os.getenv(DEVICE_VARIABLE) or "auto").lower()
+    if kind not in ("auto", "cuda", "npu"):
+        raise AccelError(f"{DEVICE_VARIABLE}={kind}: no such device. Choose auto, cuda or npu.")
+    if kind == "auto":
+        return "npu" if find_spec("torch_npu") else "cuda"
+    return kind
+
+
+class Device:
+    """The first visible device of its kind, which is the one that engines take."""
+
+    def __init__(self, kind: str, simulated: bool) -> None:
+        import torch
+
+        self._module: Any = getattr(torch, kind, None)
+        if self._module is None or not self._module.is_available():
+            raise AccelError(
+                f"There is no {kind} device. See the plan with --dry-run, or try the command on a "
+                "simulated NPU: `vllm-accel simulate -- vllm-accel bench ...`."
+            )
+        name = self._module.get_device_name(0)
+        self.info = DeviceInfo(
+            kind=kind,
+            name=f"simulated {name} (a CPU, not an NPU)" if simulated else name,
+            memory_gib=self._module.mem_get_info(0)[1] / GIB,
+            simulated=simulated,
+        )
+
+    def free_bytes(self) -> int:
+        """Free memory once it holds still: the driver takes a moment to reclaim a process's."""
+        free = -1
+        for _ in range(50):
+            last, free = free, self._module.mem_get_info(0)[0]
+            if free == last:
+                break
+            time.sleep(0.15)
+        return free
+
+    def release(self) -> None:
+        """Give back what this process has cached."""
+        gc.collect()
+        self._module.empty_cache()

@@ -1,0 +1,149 @@
+"""What the two kinds of engine under test have in common."""
+
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_accel.bench.process import ProcessGroup, cause_in
+from vllm_accel.bench.results import Cell, SideResult
+from vllm_accel.bench.sides import Side
+from vllm_accel.selection import DEVICE_VARIABLE
+
+_GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|round graphs) took (-?[\d.]+) GiB")
+
+
+class EngineFailure(Exception):
+    """One engine is lost. The others go on."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    # Each cell of a shape is measured in `turns` turns of `seconds`.
+    turns: int
+    seconds: float
+    start_timeout: float
+    timeout: float
+    tie_margin: float
+
+
+class Engine(ABC):
+    def __init__(self, side: Side, settings: Settings, log: Path, scratch: Path) -> None:
+        self.side, self.settings, self._log, self._scratch = side, settings, log, scratch
+        self.result = SideResult(name=side.name, role=side.role, depth=side.depth, log=log.name)
+        self._group: ProcessGroup | None = None
+        # For ours, by load: what `accel_report` counted during the turns.
+        self._steps: dict[int, Counter[str]] = {}
+        self._fallbacks: dict[int, Counter[str]] = {}
+
+    @abstractmethod
+    def launch(self) -> None: ...
+
+    @abstractmethod
+    def wait_until_up(self) -> None: ...
+
+    @abstractmethod
+    def warm_up(self) -> None: ...
+
+    @abstractmethod
+    def turns(self, load: int) -> int: ...
+
+    @abstractmethod
+    def _measure(self, load: int, turn: int) -> None: ...
+
+    @abstractmethod
+    def _summarise(self, load: int) -> Cell: ...
+
+    @abstractmethod
+    def _accel_report(self) -> dict[str, Any]: ...
+
+    def take_turn(self, load: int, turn: int) -> None:
+        if self.side.role != "ours":
+            self._measure(load, turn)
+            return
+        steps_before, fallbacks_before = _counts(self._accel_report())
+        self._measure(load, turn)
+        self.result.report = self._accel_report()
+        steps, fallbacks = _counts(self.result.report)
+        self._steps.setdefault(load, Counter()).update(steps - steps_before)
+        self._fallbacks.setdefault(load, Counter()).update(fallbacks - fallbacks_before)
+
+    def finish(self, load: int) -> Cell:
+        """Record the cell whose turns are done."""
+        cell = self._summarise(load)
+        if steps := self._steps.get(load):
+            cell.round_share = steps["round"] / steps.total()
+            cell.fallbacks = dict(self._fallbacks[load])
+        self.result.cells.append(cell)
+        return cell
+
+    def fail(self, error: Exception) -> None:
+        self.kill()
+        self.wait()
+        cause = cause_in(self._read_log())
+        self.result.error = f"{error}" + (f". Its log says: {cause}" if cause else "")
+
+    def kill(self) -> None:
+        if self._group is not None:
+            self._group.kill()
+
+    def wait(self) -> None:
+        if self._group is not None:
+            self._group.wait()
+
+    def _spawn(self, command: Sequence[str], fds: Sequence[int] = (), **variables: str) -> None:
+        home = os.getenv("XDG_CACHE_HOME", Path.home() / ".cache")
+        shared = Path(os.getenv("VLLM_CACHE_ROOT", Path(home, "vllm"))).expanduser().absolute()
+        # Every engine compiles its model itself: in a common cache they would overwrite each
+        # other's files, and the later one would start sooner. They do share vLLM's notes on
+        # model classes, and Triton's kernels.
+        (shared / "modelinfos").mkdir(parents=True, exist_ok=True)
+        self._scratch.mkdir(parents=True)
+        (self._scratch / "modelinfos").symlink_to(shared / "modelinfos")
+        variables |= {
+            "VLLM_CACHE_ROOT": str(self._scratch),
+            "VLLM_RPC_BASE_PATH": str(self._scratch),
+            "TRITON_CACHE_DIR": os.getenv("TRITON_CACHE_DIR", str(shared / "bench-triton")),
+            "VLLM_NO_USAGE_STATS": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
+        ours = self.side.role == "ours"
+        variables["VLLM_PLUGINS"] = "accel" if ours else ""
+        if ours:
+            variables[DEVICE_VARIABLE] = self.settings.device
+        inherited = {
+            k: v for k, v in os.environ.items() if k not in ("VLLM_API_KEY", DEVICE_VARIABLE)
+        }
+        self.result.command, self.result.environment = list(command), variables
+        self._launched = time.monotonic()
+        self._group = ProcessGroup(command, inherited | variables, self._log, fds)
+
+    def _await(self, is_done: Callable[[], bool], seconds: float, what: str) -> None:
+        """Poll `is_done`, which should block for a moment, while the engine lives."""
+        assert self._group is not None
+        deadline = time.monotonic() + seconds
+        while not is_done():
+            if (status := self._group.main.poll()) is not None:
+                raise EngineFailure(f"It exited with status {status}")
+            if time.monotonic() > deadline:
+                raise EngineFailure(f"It did not {what} within {seconds:g} s")
+
+    def _mark_up(self) -> None:
+        self.result.startup_s = time.monotonic() - self._launched
+        if sizes := _GRAPH_LINE.findall(self._read_log()):
+            self.result.logged_graph_gib = sum(map(float, sizes))
+
+    def _read_log(self) -> str:
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+
+def _counts(report: dict[str, Any]) -> tuple[Counter[str], Counter[str]]:
+    """Steps by the way that they went, and fallbacks by reason."""
+    steps = {role: sum(report["steps"].get(role, {}).values()) for role in ("round", "target")}
+    return Counter(steps), Counter(report["fallbacks"])

@@ -1,0 +1,98 @@
+"""Estimates an engine's device memory from `config.json`, for 16-bit weights and cache."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+Config = dict[str, Any]
+
+GIB = 2**30
+_ELEMENT = 2
+# The largest KV block of either device, in tokens.
+_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A target's dimensions. The drafter is taken to be one more attention layer."""
+
+    hidden: int
+    mlp: int
+    vocab: int
+    attention_layers: int
+    kv_width: int
+    max_positions: int
+    weight_bytes: int
+    # Gated DeltaNet layers, with the elements of their two states.
+    recurrent_layers: int = 0
+    conv_width: int = 0
+    conv_taps: int = 0
+    state_elements: int = 0
+
+    @classmethod
+    def of(cls, config: Config) -> "Shape":
+        c = config.get("text_config", config)
+        hidden, layers, heads = c["hidden_size"], c["num_hidden_layers"], c["num_attention_heads"]
+        head_dim = c.get("head_dim") or hidden // heads
+        kv_width = (c.get("num_key_value_heads") or heads) * head_dim
+        experts = c.get("num_experts") or c.get("num_local_experts") or c.get("n_routed_experts")
+        mlp = c.get("moe_intermediate_size") or c["intermediate_size"]
+
+        attention_layers, recurrent, widths = layers, {}, 0
+        if "linear_num_value_heads" in c:
+            kinds = c.get("layer_types")
+            interval = c.get("full_attention_interval", 4)
+            attention_layers = kinds.count("full_attention") if kinds else layers // interval
+            values = c["linear_num_value_heads"] * c["linear_value_head_dim"]
+            keys = c["linear_num_key_heads"] * c["linear_key_head_dim"]
+            recurrent = {
+                "recurrent_layers": layers - attention_layers,
+                "conv_width": 2 * keys + values,
+                "conv_taps": c["linear_conv_kernel_dim"] - 1,
+                "state_elements": values * c["linear_key_head_dim"],
+            }
+            widths += (layers - attention_layers) * (2 * keys + 3 * values)
+        projections = 3 if c.get("attn_output_gate") else 2
+        widths += attention_layers * (projections * heads * head_dim + 2 * kv_width)
+        widths += layers * 3 * mlp * (experts or 1)
+        widths += c["vocab_size"] * (1 if c.get("tie_word_embeddings") else 2)
+        return cls(
+            hidden=hidden,
+            mlp=mlp,
+            vocab=c["vocab_size"],
+            attention_layers=attention_layers,
+            kv_width=kv_width,
+            max_positions=c.get("max_position_embeddings", 2**20),
+            weight_bytes=widths * hidden * _ELEMENT,
+            **recurrent,
+        )
+
+    def cache_bytes(self, requests: int, tokens: int, max_model_len: int, depth: int) -> int:
+        """A cache for `requests` of `tokens` each, and for one more of the greatest length."""
+        layers = self.attention_layers + (depth > 0)
+        token_bytes = 2 * self.kv_width * _ELEMENT
+        block, state_blocks = _BLOCK, 0
+        if self.recurrent_layers:
+            # vLLM grows the attention block until a page holds one state, and stacks the
+            # recurrent layers in groups as large as the attention group.
+            state = self.conv_width * (self.conv_taps + depth) * _ELEMENT + self.state_elements * 4
+            block = 16 * ceil(state / token_bytes / 16)
+            # A slot for each verified token, and one that the prefix cache may hold.
+            state_blocks = ceil(self.recurrent_layers / layers) * (depth + 2)
+        blocks = requests * (ceil(tokens / block) + state_blocks)
+        blocks += ceil(max_model_len / block) + state_blocks + 1  # Block 0 is never handed out.
+        return blocks * block * token_bytes * layers
+
+    def engine_bytes(self, cache_bytes: int, requests: int, step_tokens: int, depth: int) -> int:
+        """The most that the engine's processes hold at any time."""
+        head = self.vocab * self.hidden * _ELEMENT
+        layer = self.hidden * (3 * self.mlp + 8 * self.hidden) * _ELEMENT
+        # The drafter's head is a part of the vocabulary, or an 8-bit copy.
+        drafter = layer + head // 2 if depth else 0
+        # It is built with an embedding and a head of its own, which go before the cache comes.
+        passing = 2 * head if depth else 0
+        activations = 4 * step_tokens * self.mlp * _ELEMENT
+        logits = 3 * requests * (depth + 1) * self.vocab * 4
+        context_and_graphs = 5 * GIB // 4 + self.weight_bytes // 16
+        working = activations + logits + context_and_graphs
+        return self.weight_bytes + drafter + max(cache_bytes, passing) + working

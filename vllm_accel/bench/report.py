@@ -1,0 +1,17 @@
+"""Writes the three files of a result."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_accel.bench.plot import draw
+from vllm_accel.bench.results import Run, to_json
+from vllm_accel.bench.table import render
+
+
+def write_report(runs: Sequence[Run], folder: Path) -> None:
+    # A kill in the middle of a write must not cost the earlier waves.
+    partial = folder / "results.json.partial"
+    partial.write_text(to_json(runs), encoding="utf-8")
+    partial.replace(folder / "results.json")
+    (folder / "results.md").write_text(render(runs), encoding="utf-8")
+    draw(runs, folder / "results.png")

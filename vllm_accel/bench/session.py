@@ -1,0 +1,173 @@
+"""Runs the waves: start side by side, measure in turns, stop, write."""
+
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import distributions
+from itertools import groupby
+from pathlib import Path
+
+from vllm_accel.bench.device import Device
+from vllm_accel.bench.engine import Engine, EngineFailure, Settings
+from vllm_accel.bench.memory import GIB
+from vllm_accel.bench.report import write_report
+from vllm_accel.bench.results import Run, SuiteResult
+from vllm_accel.bench.server_engine import ServerEngine
+from vllm_accel.bench.shape_engine import ShapeEngine
+from vllm_accel.bench.sides import Side
+
+_PACKAGES = ("vllm-accel", "vllm", "torch", "torch-npu", "triton", "transformers")
+_HEARTBEAT_SECONDS = 30
+
+
+class Session:
+    def __init__(
+        self, sides: Sequence[Side], device: Device, settings: Settings, output: Path, scratch: Path
+    ) -> None:
+        self._device, self._output = device, output
+        self._began = time.monotonic()
+        self._stopping = False
+        self._engines: dict[str, Engine] = {}
+        suites: dict[str, SuiteResult] = {}
+        for index, side in enumerate(sides):
+            suite = side.suite
+            kind = ShapeEngine if suite.synthetic else ServerEngine
+            log = output / "logs" / f"{suite.name}.{side.name}.log"
+            engine = self._engines[side.label] = kind(side, settings, log, scratch / str(index))
+            if suite.name not in suites:
+                suites[suite.name] = SuiteResult(
+                    name=suite.name,
+                    model=suite.model,
+                    method=suite.method,
+                    loads=list(suite.loads),
+                    acceptance=list(suite.acceptance),
+                    prompts=len(suite.prompts),
+                    tokens=suite.tokens,
+                    sides=[],
+                )
+            suites[suite.name].sides.append(engine.result)
+        versions = {name: d.version for name in _PACKAGES for d in [*distributions(name=name)][:1]}
+        self.run = Run(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            command=sys.argv,
+            device=device.info,
+            cores=len(os.sched_getaffinity(0)),
+            versions={**versions, "python": platform.python_version()},
+            tie_margin=settings.tie_margin,
+            suites=list(suites.values()),
+        )
+
+    def run_waves(self, waves: Sequence[Sequence[Side]]) -> None:
+        (self._output / "logs").mkdir(exist_ok=True)
+        for number, wave in enumerate(waves, start=1):
+            engines = [self._engines[side.label] for side in wave]
+            for engine in engines:
+                engine.result.wave = number
+            self._say(f"Wave {number} of {len(waves)}: {', '.join(s.label for s in wave)}")
+            try:
+                self._run_wave(engines)
+            finally:
+                write_report([self.run], self._output)
+            if self._check_replies():
+                write_report([self.run], self._output)
+
+    def _run_wave(self, engines: Sequence[Engine]) -> None:
+        self._stopping = False
+        with ThreadPoolExecutor(len(engines)) as pool:
+            try:
+                for engine in engines:
+                    self._attempt(engine, engine.launch)
+                self._together(pool, engines, self._start)
+                self._say("Warming up")
+                self._together(pool, engines, lambda engine: engine.warm_up())
+                for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
+                    self._measure(list(group))
+                self._weigh(_working(engines))
+            finally:
+                self._stopping = True
+                for engine in engines:
+                    engine.kill()
+                for engine in engines:
+                    engine.wait()
+        self._device.free_bytes()
+
+    def _start(self, engine: Engine) -> None:
+        engine.wait_until_up()
+        self._say(f"{engine.side.label} is up after {engine.result.startup_s:.0f} s")
+
+    def _together(
+        self, pool: ThreadPoolExecutor, engines: Sequence[Engine], act: Callable[[Engine], None]
+    ) -> None:
+        jobs = {pool.submit(self._attempt, e, partial(act, e)): e for e in _working(engines)}
+        while pending := wait(jobs, timeout=_HEARTBEAT_SECONDS).not_done:
+            self._say(f"Waiting for {', '.join(sorted(jobs[j].side.label for j in pending))}")
+
+    def _measure(self, engines: Sequence[Engine]) -> None:
+        for load in engines[0].side.suite.loads:
+            for turn in range(engines[0].turns(load)):
+                # There and back, so that a drift in the machine's speed falls on all alike.
+                for engine in _working(engines)[:: -1 if turn % 2 else 1]:
+                    self._attempt(engine, partial(engine.take_turn, load, turn))
+                if not engines[0].side.suite.synthetic and _working(engines):
+                    total = engines[0].turns(load)
+                    self._say(f"{engines[0].side.suite.name}: turn {turn + 1} of {total}")
+            for engine in _working(engines):
+                speed = f"{engine.finish(load).tokens_per_s:,.0f} tokens/s"
+                note = " (simulated: not an NPU's speed)" if self._device.info.simulated else ""
+                self._say(f"{engine.side.label} at load {load}: {speed}{note}")
+
+    def _weigh(self, engines: Sequence[Engine]) -> None:
+        """Stop rivals one by one, and note the memory that each gives back.
+
+        No figure from inside an engine will do. vLLM's is the fall in the whole device's free
+        memory while the others start too, and torch's misses what the driver holds for graphs.
+        """
+        if self._device.info.kind != "cuda":
+            return
+        free = self._device.free_bytes()
+        for engine in engines:
+            if engine.side.role != "default":
+                engine.kill()
+                engine.wait()
+                before, free = free, self._device.free_bytes()
+                engine.result.memory_gib = (free - before) / GIB if free > before else None
+
+    def _check_replies(self) -> bool:
+        """Check the replies that are new. The engines are gone, so the fp32 target has room."""
+        checked = False
+        for suite in self.run.suites:
+            replies = [r for side in suite.sides for r in side.replies if r.gap is None]
+            if replies and suite.check_error is None:
+                self._say(f"Checking {len(replies)} replies against the target in fp32")
+                checked = True
+                try:
+                    from vllm_accel.bench.reference import score_replies
+
+                    on_cuda = self._device.info.kind == "cuda"
+                    score_replies(suite.model, "cuda" if on_cuda else "cpu", replies)
+                except Exception as error:  # Later waves are worth having all the same.
+                    suite.check_error = f"{type(error).__name__}: {error}"
+                self._device.release()
+        return checked
+
+    def _attempt(self, engine: Engine, act: Callable[[], None]) -> None:
+        try:
+            act()
+        except Exception as error:  # Whatever one engine does, the others are measured.
+            if self._stopping:  # We killed it, on Ctrl-C.
+                return
+            known = isinstance(error, EngineFailure)
+            engine.fail(error if known else EngineFailure(f"{type(error).__name__}: {error}"))
+            self._say(f"{engine.side.label} FAILED. {engine.result.error}")
+
+    def _say(self, text: str) -> None:
+        sys.stderr.write(f"[{time.monotonic() - self._began:4.0f} s] {text}\n")
+
+
+def _working(engines: Sequence[Engine]) -> list[Engine]:
+    return [engine for engine in engines if engine.result.error is None]

@@ -1,0 +1,101 @@
+"""The workloads: a real pair of model and drafter, or a model's shape with random weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_accel.bench.memory import Config, Shape
+from vllm_accel.bench.prompts import Prompt
+from vllm_accel.errors import AccelError
+
+DATA = Path(__file__).parent / "data"
+PAIR = "pair"
+PROMPT_TOKENS = 128
+DEFAULT_LOADS = {
+    PAIR: (1,),
+    "llama-1b": (1, 8),
+    "llama-8b": (1, 8, 32, 96),
+    "qwen3.5-9b": (1, 8, 32),
+}
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    model: str
+    shape: Shape
+    method: str
+    # None for MTP, whose head is a part of the model.
+    drafter: str | None
+    loads: tuple[int, ...]
+    depths: tuple[int, ...]
+    # New tokens a request.
+    tokens: int
+    engine_arguments: tuple[str, ...] = ()
+    # A real pair has prompts. A shape has the acceptance to impose at each position.
+    prompts: tuple[Prompt, ...] = ()
+    acceptance: tuple[float, ...] = ()
+
+    @property
+    def synthetic(self) -> bool:
+        return not self.prompts
+
+
+def read_config(model: str) -> Config:
+    """The `config.json` of a folder, or of a model on the Hugging Face Hub."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        if Path(model).is_dir():
+            path = Path(model, "config.json")
+        else:
+            path = Path(hf_hub_download(model, "config.json"))
+        config: Config = json.loads(path.read_bytes())
+    except Exception as error:  # The Hub's client has many kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise AccelError(
+            f"{model} has no readable config.json ({reason}). Give a model's folder, or its name "
+            "on the Hugging Face Hub."
+        ) from error
+    return config
+
+
+def read_shape(model: str) -> Shape:
+    try:
+        return Shape.of(read_config(model))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise AccelError(
+            f"The memory of {model} cannot be estimated: its config.json lacks a usable {error}. "
+            "Use a model whose config names its sizes as Llama's does."
+        ) from error
+
+
+def pair_drafter(shape: Shape, drafter: str) -> str:
+    """Check that an Eagle head fits the model, and name its method."""
+    config = read_config(drafter)
+    width = config.get("target_hidden_size") or config.get("hidden_size", shape.hidden)
+    if width != shape.hidden:
+        raise AccelError(
+            f"The drafter {drafter} is for a model of hidden size {width}, but this model's is "
+            f"{shape.hidden}. Give the model's own head with --drafter, or use --method mtp."
+        )
+    is_eagle3 = "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
+    return "eagle3" if is_eagle3 else "eagle"
+
+
+def find_shape(name: str) -> tuple[Path, Path | None]:
+    """The folders of a shape and of its EAGLE-3 head. The second is None if it has an MTP head."""
+    folder = DATA / name if name in DEFAULT_LOADS else Path(name).resolve()
+    if not (folder / "config.json").is_file():
+        raise AccelError(
+            f"{name}: no such suite. Choose {', '.join(DEFAULT_LOADS)}, or give a folder that "
+            "holds a config.json."
+        )
+    head = folder.with_name(f"{folder.name}-eagle3")
+    if head.is_dir():
+        return folder, head
+    config = read_config(str(folder))
+    c = config.get("text_config", config)
+    if not (c.get("mtp_num_hidden_layers") or c.get("num_nextn_predict_layers")):
+        raise AccelError(f"{name} has no MTP head. Put an EAGLE-3 head's config.json in {head}.")
+    return folder, None

@@ -1,0 +1,189 @@
+"""Start stock vLLM and ours side by side, and write a table, JSON and a plot of their speed."""
+
+import argparse
+import json
+import math
+import re
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vllm_accel.errors import AccelError
+from vllm_accel.simulator import environment
+
+# Llama-3.1-8B with EAGLE-3, as reported in vLLM issue 20780.
+_ACCEPTANCE = "0.79,0.57,0.43,0.29,0.24,0.14,0.08"
+_DRY_RUN_GIB = 78
+# The estimates are not exact.
+_USABLE_SHARE = 0.97
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help="pair (the default), llama-1b, llama-8b, qwen3.5-9b, or a folder with a shape",
+    )
+    add("-o", "--output", type=Path, metavar="DIR", help="default: bench-results/<date and time>")
+    add("--device", type=str.lower, choices=("auto", "cuda", "npu"), default="auto")
+    add("--dry-run", action="store_true", help="print the waves and arguments; needs no device")
+    add("--report", type=Path, nargs="+", metavar="JSON", help="merge and render earlier results")
+
+    add = parser.add_argument_group("sides", "Put SUITE= before a value to limit it.").add_argument
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("--depths", type=_scoped(_counts), metavar="K,..", help="default: 3,5,7", **many)
+    add("--loads", type=_scoped(_counts), metavar="N,..", help="requests at once", **many)
+    add(
+        "--engine-args",
+        type=_scoped(shlex.split),
+        metavar="FLAGS",
+        help="vLLM flags for every side, as in --engine-args='--dtype float16'",
+        **many,
+    )
+    patterns: dict[str, Any] = {"action": "extend", "default": [], "type": lambda s: s.split(",")}
+    add("--sides", metavar="GLOB,..", help="only these, as in 'ours-*,pair/stock-k3'", **patterns)
+    add("--skip", metavar="GLOB,..", help="all but these", **patterns)
+    add(
+        "--draft-options",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="added to the speculative config of ours and tuned stock; null removes a key",
+    )
+    add("--tokens", type=_count, default=128, metavar="N", help="new tokens a request (128)")
+
+    add = parser.add_argument_group("the real pair").add_argument
+    add("--model", help="a folder or Hub name (HuggingFaceTB/SmolLM2-135M-Instruct)")
+    add("--drafter", help="a folder or Hub name (examples/smollm2-eagle)")
+    add("--method", choices=("eagle", "eagle3", "mtp"), help="default: from the drafter's config")
+    add("--prompts", type=Path, metavar="FILE", help="JSON lines or text lines (a built-in set)")
+    add("--prompt-count", type=_count, default=60, metavar="N", help="the most to measure (60)")
+    add("--tie-margin", type=_positive, default=0.5, metavar="LOGIT", help="default: 0.5")
+
+    add = parser.add_argument_group("shapes").add_argument
+    add("--turns", type=_count, default=2, metavar="N", help="turns for each cell (2)")
+    add("--seconds", type=_positive, default=1.0, metavar="S", help="the least a turn takes (1)")
+    add("--acceptance", type=_rates, default=_ACCEPTANCE, metavar="R,..", help=_ACCEPTANCE)
+
+    add = parser.add_argument_group("limits").add_argument
+    add("--memory", type=_positive, metavar="GIB", help="for a wave (what the device has free)")
+    add("--max-engines", type=_count, metavar="N", help="in a wave (by cores and host memory)")
+    add("--start-timeout", type=_positive, default=600, metavar="S", help="default: 600")
+    add("--timeout", type=_positive, default=60, metavar="S", help="for a reply or a turn (60)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.report:
+        return _report(args)
+    # Unwind on SIGTERM as on Ctrl-C, so that what has been measured gets written.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as scratch:
+            return _measure(args, Path(scratch))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _measure(args: argparse.Namespace, scratch: Path) -> int:
+    from vllm_accel.bench import plan
+    from vllm_accel.bench.device import Device, choose_kind
+    from vllm_accel.bench.engine import Settings
+    from vllm_accel.bench.memory import GIB
+    from vllm_accel.bench.waves import pack
+
+    kind = choose_kind(args.device)
+    sides, heads = plan.plan_sides(args, kind, scratch)
+    max_engines = args.max_engines or plan.default_max_engines()
+    if args.dry_run:
+        gib = args.memory or _DRY_RUN_GIB
+        waves = pack(sides, int(gib * GIB), max_engines)
+        print(f"For a {kind} device, with up to {gib:g} GiB and {max_engines} engines a wave:")
+        print("\n".join(plan.describe(waves)))
+        return 0
+
+    from vllm_accel.bench.compare import is_sound
+    from vllm_accel.bench.drafts import write_random_head
+    from vllm_accel.bench.session import Session
+    from vllm_accel.bench.table import render
+
+    device = Device(kind, simulated=str(environment.HERE / "site") in sys.path)
+    memory = args.memory * GIB if args.memory else _USABLE_SHARE * device.free_bytes()
+    waves = pack(sides, int(memory), max_engines)
+    output = _make_output(args)
+    print(f"Measuring on {device.info.name}. Results and logs go to {output}.", file=sys.stderr)
+    for folder, shape in heads.items():
+        write_random_head(shape, folder)
+    settings = Settings(
+        kind, args.turns, args.seconds, args.start_timeout, args.timeout, args.tie_margin
+    )
+    session = Session(sides, device, settings, output, scratch)
+    session.run_waves(waves)
+    print(render([session.run]), end="")
+    return 0 if is_sound(session.run) else 1
+
+
+def _report(args: argparse.Namespace) -> int:
+    from vllm_accel.bench.report import write_report
+    from vllm_accel.bench.results import read_runs
+    from vllm_accel.bench.table import render
+
+    runs = read_runs(args.report)
+    output = _make_output(args)
+    write_report(runs, output)
+    print(render(runs), end="")
+    print(f"Wrote {output}.", file=sys.stderr)
+    return 0
+
+
+def _make_output(args: argparse.Namespace) -> Path:
+    output: Path = args.output or Path("bench-results", time.strftime("%Y-%m-%d-%H%M%S"))
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    except OSError as error:
+        raise AccelError(f"{output}: {error.strerror}. Choose another --output.") from error
+    return output
+
+
+def _checked(parse: Callable[[str], Any], test: Callable[[Any], bool], what: str) -> Any:
+    def convert(text: str) -> Any:
+        try:
+            if test(value := parse(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+
+    return convert
+
+
+_count = _checked(int, lambda n: n > 0, "a whole number above 0")
+_positive = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
+_json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+_rates = _checked(
+    lambda text: tuple(map(float, text.split(","))),
+    lambda rates: all(1 >= a >= b >= 0 for a, b in zip(rates, (*rates[1:], 0), strict=True)),
+    "a list of rates from 1 to 0 that never rise",
+)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(sorted(set(map(_count, text.split(",")))))
+
+
+def _scoped(parse: Callable[[str], Any]) -> Callable[[str], tuple[str | None, Any]]:
+    """Parse `VALUE` or `SUITE=VALUE`."""
+
+    def option(text: str) -> tuple[str | None, Any]:
+        if scoped := re.fullmatch(r"([^\s=-][^=]*)=(.*)", text, re.DOTALL):
+            return scoped[1], parse(scoped[2])
+        return None, parse(text)
+
+    return option
