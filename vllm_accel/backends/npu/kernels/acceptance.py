@@ -15,7 +15,9 @@ _ACCEPTED = tl.constexpr(2)
 
 @triton.jit
 def load_logits(row_ptr: tl.tensor, tokens: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
-    return tl.load(row_ptr + tokens, tokens < vocab_size, other=float("-inf")).to(tl.float32)
+    logits = tl.load(row_ptr + tokens, tokens < vocab_size, other=float("-inf")).to(tl.float32)
+    # Pad rows may hold NaN, for which an argmax is undefined.
+    return tl.where(logits == logits, logits, float("-inf"))
 
 
 @triton.jit

@@ -1,0 +1,157 @@
+"""Lower Triton kernels for an Atlas A2. Runs in `.venv-ascend`, which has no torch or vLLM.
+
+Reads a JSON list of jobs (see `toolchain.py`) from the file named first, and writes one
+verdict for each to the file named second: null, or why the kernel does not lower.
+"""
+
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import ascendnpuir
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.ascend import compiler as ascend
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import type_canonicalisation_dict
+
+CHIP = "Ascend910B3"
+# What triton-ascend passes by default, and last, what TRITON_ALL_BLOCKS_PARALLEL adds.
+BISHENGIR = [
+    str(Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"),
+    f"--target={CHIP}",
+    "--enable-auto-multi-buffer=True",
+    "--enable-auto-bind-sub-block=True",
+    "--enable-hfusion-compile=true",
+    "--enable-hivm-compile=true",
+    "--enable-triton-kernel-compile=true",
+    "--enable-auto-blockify-loop",
+]
+# hivmc, which comes with CANN, turns the planned kernel into a binary. It is the last stage.
+REACHED_LAST_STAGE = "External hivmc run fails"
+# The adapter's first passes. After them, a store of two operands has no mask.
+MASK_PASSES = ["--discrete-mask-access-conversion", "--triton-to-unstructure"]
+WHOLE_BLOCK_STORE = re.compile(r"tt\.store %[^ ,]+, %[^ ,]+ [^:]*: tensor<(?!1x!)")
+
+
+def decode(value, functions):
+    """The object that `toolchain.encode` described."""
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    return {
+        "constexpr": lambda inner: tl.constexpr(decode(inner, functions)),
+        "dtype": tl.dtype,
+        "function": functions.get,
+        "module": importlib.import_module,
+    }[kind](content)
+
+
+def rebuild(job, folder):
+    """The job's kernel and the functions it calls, as triton-ascend's own JIT functions."""
+    functions, scopes = {}, {}
+    for name, function in job["functions"].items():
+        path = folder / f"{name}.py"  # Triton reads a function's source from its file.
+        path.write_text("@triton.jit\n" + function["source"])
+        module, _, short_name = name.rpartition(".")
+        scopes[name] = {"__name__": module, "triton": triton, "tl": tl}
+        scopes[name] |= {key: decode(value, {}) for key, value in function["globals"].items()}
+        exec(compile(path.read_text(), path, "exec"), scopes[name])
+        functions[name] = scopes[name][short_name]
+    for name, function in job["functions"].items():
+        scopes[name] |= {
+            key: decode(value, functions) for key, value in function["globals"].items()
+        }
+    return functions[job["kernel"]]
+
+
+def check_store_masks(module, folder):
+    """Refuse a store that the compiler would turn into a rewrite of its whole block.
+
+    It does so when the mask is not a range. Masked elements then get back the value that was
+    read a moment before, even if they belong to another program or lie outside the tensor.
+    """
+    path = folder / "kernel.ttir"
+    path.write_text(str(module))
+    command = [ascend._get_triton_adapter_opt_path(), path, *MASK_PASSES]
+    converted = subprocess.run(command, capture_output=True, check=True).stdout.decode()
+    if len(WHOLE_BLOCK_STORE.findall(converted)) > len(WHOLE_BLOCK_STORE.findall(str(module))):
+        raise ValueError("a store loses its mask")
+
+
+def to_linalg(job, folder):
+    kernel = rebuild(job, folder)
+    signature, constants = {}, {}
+    for name in kernel.arg_names:
+        kind, value = job["args"][name]
+        if kind == "const":
+            constants[name] = decode(value, {})
+        elif kind == "ptr":
+            signature[name] = "*" + type_canonicalisation_dict[value.removeprefix("torch.")]
+        else:
+            signature[name] = "i1" if value == "u1" else value
+    backend = ascend.AscendBackend(GPUTarget("npu", CHIP, 0))
+    options = backend.parse_options(job["options"])
+    if unknown := job["options"].keys() - vars(options).keys():
+        raise TypeError(f"triton-ascend has no launch option {sorted(unknown)}")
+    context = ir.context()
+    ir.load_dialects(context)
+    metadata = {"hash": "", **vars(options)}
+    module = ASTSource(kernel, signature, constants).make_ir(
+        options, backend.get_codegen_implementation(), backend.get_module_map(), context
+    )
+    module = ascend.make_ttir(module, metadata, options)
+    check_store_masks(module, folder)
+    linalg = ascend.ttir_to_linalg(module, metadata, options, named_ops=True)
+    return ascend._parse_linalg_metadata(linalg, metadata)[0]
+
+
+def front_end(job):
+    """Returns (linalg, None), or (None, the reason for failing)."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return to_linalg(job, Path(folder)), None
+        except subprocess.CalledProcessError as error:
+            return None, "triton-adapter: " + error.stderr.decode()[:1000]
+        except Exception as error:
+            while error.__cause__:
+                error = error.__cause__
+            return None, f"front end: {type(error).__name__}: {str(error)[-1000:]}"
+
+
+def back_end(linalg):
+    """Run bishengir up to and including its plan of on-chip memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.mlir").write_text(linalg)
+        command = [*BISHENGIR, "kernel.mlir", "-o", "kernel"]
+        try:
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+        except subprocess.TimeoutExpired:
+            return "bishengir: did not finish"
+    errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
+    errors = [line[:300] for line in errors if "hivmc" not in line]
+    if done.returncode == 0 or REACHED_LAST_STAGE in done.stderr:
+        return None
+    return "bishengir: " + ("\n".join(errors[:4]) or f"exit status {done.returncode}")
+
+
+def main(jobs_path, verdicts_path):
+    jobs = json.loads(Path(jobs_path).read_text())
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        fronts = list(pool.map(front_end, jobs))
+        # Many signatures differ only in what a kernel never reads.
+        programs = list({linalg for linalg, _ in fronts if linalg})
+        verdicts = dict(zip(programs, pool.map(back_end, programs), strict=True))
+    Path(verdicts_path).write_text(json.dumps([why or verdicts[linalg] for linalg, why in fronts]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,94 @@
+"""Every Triton kernel that the NPU launches gets through Huawei's compiler."""
+
+import json
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+
+from tests.ascend.sampling import sample_every_way
+from tests.ascend.toolchain import lower
+from vllm_accel.backends.npu import kernels
+from vllm_accel.simulator.triton_launch import describe_launch
+
+# SmolLM2, Llama 3, Qwen3 and Qwen3.5.
+VOCAB_SIZES = (49_152, 128_256, 151_936, 248_320)
+
+
+@contextmanager
+def recording():
+    """Collect the distinct launches, and run none."""
+    launches = []
+
+    def record(kernel, /, *args, grid, warmup, **kwargs):
+        if (launch := describe_launch(kernel.fn, args, kwargs)) not in launches:
+            launches.append(launch)
+
+    with patch.object(InterpretedFunction, "run", record):
+        yield launches
+
+
+def assert_all_lower(launches):
+    failures = [
+        f"{launch['module']}.{launch['name']} {launch['args']}\n{why}"
+        for launch, why in zip(launches, lower(launches), strict=True)
+        if why
+    ]
+    assert not failures, "\n\n".join(failures)
+
+
+@pytest.fixture(scope="module")
+def sampling_launches(device):
+    with recording() as launches:
+        for vocab_size in VOCAB_SIZES:
+            for dtype in (torch.bfloat16, torch.float16, torch.float32):
+                sample_every_way(vocab_size, dtype, device)
+    return launches
+
+
+def test_sampling_lowers_at_real_vocabulary_sizes(sampling_launches):
+    assert_all_lower(sampling_launches)
+
+
+def test_that_check_reaches_each_of_our_kernels(sampling_launches):
+    modules = [kernels.acceptance, kernels.masks, kernels.recovery, kernels.thinking]
+    ours = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    assert ours and ours <= {launch["name"] for launch in sampling_launches}
+
+
+def test_all_that_the_engines_launched_lowers(sampling_launches):
+    if not (log := os.environ.get("VLLM_ACCEL_ENGINE_LAUNCHES")):
+        pytest.skip("`make test` records the launches, and sets VLLM_ACCEL_ENGINE_LAUNCHES")
+    launches = [json.loads(line) for line in sorted(set(Path(log).read_text().splitlines()))]
+    # Tests launch kernels of their own as well.
+    launches = [x for x in launches if x["module"].startswith(("vllm.", "vllm_accel."))]
+    modules = " ".join({launch["module"] for launch in launches})
+    for part in ("block_table", "input_batch", "speculator", "round.kernels"):
+        assert part in modules, f"no engine in {log} launched a kernel of {part}"
+    assert_all_lower([launch for launch in launches if launch not in sampling_launches])
+
+
+def test_the_check_fails_each_kernel_that_we_replace(device, stock):
+    """When one of these starts to lower, its replacement can go."""
+    expected = {
+        "_apply_grammar_bitmask_kernel": "loses its mask",
+        "_compact_sampling_mask_kernel": "ub overflow",
+        "_fill_logprob_token_ids_kernel": "triton-adapter",
+        "_num_nans_kernel": "NoneType",
+        "_penalties_kernel": "ub overflow",
+        "_rejection_kernel": "uint64",
+        "_thinking_budget_kernel": "triton-adapter",
+        "_topk_topp_kernel": "triton-adapter",
+        "_update_committed_marker_cache_kernel": "chained boolean",
+    }
+    with stock(), recording() as launches:
+        sample_every_way(VOCAB_SIZES[0], torch.bfloat16, device)
+        by_name = {launch["name"]: launch for launch in launches}
+        by_name["_penalties_kernel"]["args"]["BLOCK_SIZE"] = ["const", 8192]
+        reasons = lower([by_name[name] for name in expected])
+    for (name, symptom), why in zip(expected.items(), reasons, strict=True):
+        assert symptom in str(why), name
