@@ -1,0 +1,72 @@
+"""Every vLLM method that we override, with the parameters that we rely on."""
+
+import inspect
+
+import pytest
+
+from vllm_accel.compilation.manager import RoleGraphManager
+from vllm_accel.platform.base import AccelPlatform
+from vllm_accel.scheduling.scheduler import AutoDepthScheduler
+from vllm_accel.worker.v2.model_runner import AccelModelRunner
+from vllm_accel.worker.v2.round.graph import StageGraphManager
+from vllm_accel.worker.v2.round.output import RoundOutput
+from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+
+# Leading parameters, after self. A rename in vLLM would silently orphan an override.
+OVERRIDES = {
+    AccelPlatform: {
+        "pre_register_and_update": "parser",
+        "apply_config_platform_defaults": "vllm_config",
+        "check_and_update_config": "vllm_config",
+    },
+    AccelModelRunner: {
+        "initialize_kv_cache": "kv_cache_config",
+        "capture_model": "profile_only",
+        "execute_model": "scheduler_output intermediate_tensors dummy_run",
+        "sample_tokens": "grammar_output",
+        "add_requests": "scheduler_output",
+        "prepare_inputs": "scheduler_output batch_req_state batch_desc num_active_loras",
+        "prepare_dummy_attn": "input_batch",
+        "sample": "hidden_states input_batch grammar_output",
+        "update_max_model_len": "max_model_len",
+        "shutdown": "",
+    },
+    RoleGraphManager: {
+        "capture": "create_forward_fn progress_bar_desc stream",
+        "run_fullgraph": "desc",
+    },
+    StageGraphManager: {"_init_candidates": ""},
+    AccelSpeculator: {
+        "init_cudagraph_manager": "cudagraph_mode",
+        "_build_drafter_attn_metadata": "input_batch attn_metadata slot_mappings cg_mode",
+        "_prepare_decode_inputs": "input_batch num_rejected num_reqs skip_attn batch_desc",
+        "_build_uniform_attn_metadata": (
+            "batch_desc num_reqs num_query_per_req seq_lens_cpu_upper_bound step"
+        ),
+    },
+    AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},
+    RoundOutput: {"get_output": "", "get_kv_connector_output": ""},
+}
+
+
+def stock_base(ours):
+    return next(base for base in ours.__mro__ if base.__module__.startswith("vllm."))
+
+
+@pytest.mark.parametrize("ours", OVERRIDES, ids=lambda ours: ours.__name__)
+def test_the_table_lists_every_override(ours):
+    overridden = {
+        name
+        for name in vars(ours)
+        if not name.startswith("__") and callable(getattr(stock_base(ours), name, None))
+    }
+    assert overridden == set(OVERRIDES[ours])
+
+
+@pytest.mark.parametrize(
+    ("ours", "method"), [(ours, method) for ours in OVERRIDES for method in OVERRIDES[ours]]
+)
+def test_vllm_has_the_parameters_we_rely_on(ours, method):
+    expected = OVERRIDES[ours][method].split()
+    parameters = inspect.signature(getattr(stock_base(ours), method)).parameters
+    assert [name for name in parameters if name != "self"][: len(expected)] == expected

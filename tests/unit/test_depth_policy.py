@@ -1,0 +1,142 @@
+"""The policy against a made-up machine, whose true costs it has to find out."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import pytest
+
+from vllm_accel.compilation.plan import size_grid
+from vllm_accel.scheduling.acceptance import Acceptance
+from vllm_accel.scheduling.costs import CostModel, Load, without_noise
+from vllm_accel.scheduling.policy import DepthPolicy
+
+DEPTHS = (0, 1, 2, 3, 5, 7)
+GOOD = (0.79, 0.57, 0.43, 0.29, 0.24, 0.14, 0.08)
+POOR = tuple(0.05**position for position in range(1, 8))
+
+
+def pad_round(requests, depth):
+    """Bound by memory up to about 200 tokens, and by compute from there."""
+    return max(4.8e-3, 24e-6 * requests * (depth + 1)) + 0.15e-3 + 0.26e-3 * depth
+
+
+def dense_round(requests, depth, context):
+    return pad_round(requests, depth) + 30e-9 * requests * context
+
+
+def recurrent_round(requests, depth, context):
+    """Each verified token writes a state, which pad rows skip."""
+    return pad_round(requests, depth) + 60e-6 * requests * (depth + 1)
+
+
+def table():
+    return {
+        depth: [(n, pad_round(n, depth)) for n in size_grid(256, 4) if n * (depth + 1) <= 1024]
+        for depth in DEPTHS
+    }
+
+
+@dataclass
+class Machine:
+    seed: int
+    true_round: object = dense_round
+    policy: DepthPolicy = field(default_factory=lambda: DepthPolicy(7, table()))
+
+    def __post_init__(self):
+        self.rng = random.Random(self.seed)
+
+    def run(self, seconds, requests, rates, context=256, growth=0):
+        """Returns the expected tokens a second, and the settled depth at each step."""
+        now, tokens, depths = 0.0, 0.0, []
+        while now < seconds:
+            load = Load(requests, context + growth * len(depths))
+            depth = self.policy.choose(load)
+            cost = self.true_round(requests, depth, load.context)
+            stall = 3 if self.rng.random() < 0.02 else 1
+            self.policy.costs.observe(load, depth, cost * self.rng.gauss(1, 0.01) * stall)
+            if depth:
+                draws = (self.rng.random() for _ in range(requests))
+                self.policy.acceptance.observe(
+                    Counter((depth, sum(u < rate for rate in rates[:depth])) for u in draws)
+                )
+            now, tokens = now + cost, tokens + requests * (1 + sum(rates[:depth]))
+            depths.append(self.policy.depth)
+        return tokens / now, depths
+
+    def best(self, requests, rates, context=256):
+        return max(
+            requests * (1 + sum(rates[:depth])) / self.true_round(requests, depth, context)
+            for depth in DEPTHS
+            if requests * (depth + 1) <= 1024
+        )
+
+
+def switches(depths):
+    return sum(a != b for a, b in pairwise(depths))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("true_round", [dense_round, recurrent_round])
+@pytest.mark.parametrize("rates", [GOOD, POOR])
+@pytest.mark.parametrize("requests", [1, 8, 32, 96, 256])
+def test_it_settles_near_the_best_depth_and_stays(requests, rates, true_round, seed):
+    machine = Machine(seed, true_round)
+    machine.run(2, requests, rates)
+    speed, depths = machine.run(8, requests, rates)
+    assert speed >= 0.975 * machine.best(requests, rates)
+    assert switches(depths) <= 6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_follows_a_swinging_load(seed):
+    machine = Machine(seed)
+    for requests in (1, 256, 1, 256, 32):
+        machine.run(1, requests, GOOD)
+        assert machine.run(2, requests, GOOD)[0] >= 0.97 * machine.best(requests, GOOD)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("requests", [1, 32, 96])
+def test_it_notices_when_drafting_pays_again(requests, seed):
+    machine = Machine(seed, recurrent_round)
+    machine.run(5, requests, [0.0] * 7)
+    assert machine.policy.depth == 0
+    machine.run(6, requests, GOOD)
+    assert machine.policy.depth > 0
+
+
+def test_long_contexts_make_deeper_rounds_pay():
+    def depth_at(context):
+        return Machine(0).run(5, 200, GOOD, context)[1][-1]
+
+    assert depth_at(8000) > depth_at(100)
+
+
+def test_growing_contexts_are_not_blamed_on_the_current_depth():
+    costs, short, long = CostModel(table()), Load(64, 520), Load(64, 1900)
+    for load, depth in [(short, 2), (short, 3), (long, 3)]:
+        for _ in range(5):
+            costs.observe(load, depth, dense_round(64, depth, load.context))
+    assert costs.seconds_by_depth(long)[2] == pytest.approx(dense_round(64, 2, long.context))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_it_chooses_only_depths_that_have_a_graph(seed):
+    machine, rng = Machine(seed), random.Random(seed)
+    for _ in range(100):
+        requests = rng.randint(1, 300)
+        depth = machine.policy.choose(Load(requests, rng.randint(0, 9000)))
+        assert depth == 0 or requests <= table()[depth][-1][0]
+
+
+def test_an_untried_position_is_taken_to_be_like_the_last():
+    acceptance = Acceptance(3)
+    acceptance.observe({(1, 1): 2000, (1, 0): 2000})
+    assert acceptance.tokens_by_depth() == pytest.approx([1, 1.5, 1.75, 1.875], abs=0.01)
+
+
+def test_a_stall_while_timing_does_not_stay_in_the_table():
+    timed = {0: [(1, 9.0), (2, 1.1)], 1: [(1, 1.05), (2, 1.3)]}
+    assert without_noise(timed) == {0: [(1, 1.05), (2, 1.1)], 1: [(1, 1.05), (2, 1.3)]}
