@@ -1,0 +1,118 @@
+"""One engine in a process of its own, so that a crash or a hang costs one module only."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from tests.device.kit import checks, conditions, host
+from tests.device.kit.checks import PIECEWISE, ROUND
+from tests.device.kit.models import Models
+from tests.device.kit.targets import Recipe
+
+START_PATIENCE_S, RUN_PATIENCE_S = 900, 400
+
+
+class EngineError(Exception):
+    """The engine raised an error, crashed or hung."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    k: int = 0
+    arguments: dict[str, Any] = field(default_factory=dict)  # of `vllm.LLM`
+    speculation: dict[str, Any] = field(default_factory=dict)
+    on_cuda: dict[str, Any] = field(default_factory=dict)  # further arguments
+    steady: dict[str, str] = field(default_factory=ROUND.copy)  # how a steady step should run
+    mixed: dict[str, str] = field(default_factory=PIECEWISE.copy)  # and a step with a prompt
+    profile_memory: bool = False
+
+
+class Engine:
+    def __init__(self, setup, device, folder, log):
+        self.setup, self.device, self.log = setup, device, log
+        self.arguments = self._arguments(folder)
+        self.max_num_seqs = self.arguments["max_num_seqs"]
+        self.max_model_len = self.arguments["max_model_len"]
+        self._folder, self._error = folder, None
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def _arguments(self, folder):
+        setup = self.setup
+        arguments = {
+            "model": str(folder / "target"),
+            "max_num_seqs": 6,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 128,
+            "enable_prefix_caching": True,
+            # Engines may start side by side on one GPU, so they do not size themselves by it.
+            "kv_cache_memory_bytes": 512 << 20,
+            "gpu_memory_utilization": 0.05,
+            "num_gpu_blocks_override": 256,
+        }
+        if self.device.kind == "npu":  # larger blocks, and no neighbours
+            arguments |= {"num_gpu_blocks_override": 32, "gpu_memory_utilization": 0.5}
+            if setup.profile_memory:
+                del arguments["kv_cache_memory_bytes"]
+        else:
+            arguments |= setup.on_cuda
+        if method := setup.recipe.drafter:
+            head = {} if method == "mtp" else {"model": str(folder / "head")}
+            speculation = {"method": method, "num_speculative_tokens": setup.k, **head}
+            arguments["speculative_config"] = speculation | setup.speculation
+        return arguments | setup.arguments
+
+    def start(self):
+        prepared = self._process.submit(host.prepare, self.log, self.device.environment)
+        samples_drafts = self.setup.speculation.get("draft_sample_method") == "probabilistic"
+        self.models = Models(self.setup.recipe, samples_drafts)
+        self.models.save(self._folder)
+        prepared.result()
+        at_start = [conditions.graph_memory_noted]
+        if self.setup.profile_memory:
+            at_start.append(conditions.graph_memory_profiled)
+        self.facts = self._call(START_PATIENCE_S, host.start, self.arguments, at_start)
+        self.block_size = self.facts["block_size"]
+        self.graphs = self.facts["report"]["graphs"]
+
+    def stop(self):
+        try:
+            if self._error is None and hasattr(self, "facts"):
+                self._call(RUN_PATIENCE_S, host.stop)
+        finally:
+            for process in multiprocessing.active_children():
+                process.kill()
+            self._process.shutdown()
+
+    def run(self, asks, *conditions):
+        """Serve `asks` from an empty prefix cache, under `conditions`."""
+        return self._call(RUN_PATIENCE_S, host.run, asks, conditions)
+
+    def check(self, asks, *conditions, steady=None):
+        """Serve `asks`, and check the text, the drafts and the graphs.
+
+        `steady` lists the ways in which steady steps must have run, if not the engine's usual.
+        """
+        run = self.run(asks, *conditions)
+        checks.check_run(self.models, run, steady or [self.setup.steady], self.setup.mixed)
+        return run
+
+    def _call(self, patience_s, function, *args):
+        if self._error is not None:
+            raise EngineError(f"An earlier test broke this engine: {self._error}")
+        try:
+            return self._process.submit(host.call, patience_s, function, *args).result()
+        except Exception as error:
+            self._error = f"{type(error).__name__}: {error}"
+            lines = self.log.read_text(errors="replace").splitlines()
+            tail = "\n".join(line[:300] for line in lines[-40:])
+            raise EngineError(f"{self._error}\nThe end of {self.log}:\n{tail}") from error
+
+
+def hybrid_setup(k, multimodal=False, **arguments):
+    """Qwen3.5. Its blocks grow until one holds a recurrent state, so it gets a longer context."""
+    shape = {"heads": 8, "kv_heads": 4, "head_size": 256, "hidden_size": 256}
+    recipe = Recipe("qwen3_5_text", "mtp" if k else None, multimodal=multimodal, **shape)
+    arguments |= {"max_model_len": 768, "gdn_prefill_backend": "triton"}
+    return Setup(recipe, k, arguments | {"max_num_batched_tokens": 256})

@@ -1,0 +1,97 @@
+"""A target and its drafter: in fp32 for reference, and as checkpoints for the engine."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.device.kit.drafters import make_drafter
+from tests.device.kit.targets import SPECIAL_TOKENS, make_target, make_tokenizer, round_weights
+
+
+class Models:
+    def __init__(self, recipe, samples_drafts=False):
+        self.recipe, self.samples_drafts = recipe, samples_drafts
+        self.target = make_target(recipe)
+        self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
+
+    def forward(self, tokens):
+        """The target's logits [tokens, vocab], and its hidden states at every depth."""
+        output = self.target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
+        return output.logits[0], [states[0] for states in output.hidden_states]
+
+    def save(self, folder):
+        """Write `folder`/target, and `folder`/head if the drafter is a model of its own."""
+        settings, weights = _settings(self.target.config), self.target.state_dict()
+        settings["architectures"] = [type(self.target).__name__]
+        tokenizer = make_tokenizer()
+        if self.recipe.multimodal:
+            settings, weights = _add_vision(settings, weights, tokenizer, folder / "target")
+        if self.drafter:
+            changes, draft_weights = self.drafter.export()
+            if self.recipe.drafter == "mtp":
+                settings, weights = settings | changes, weights | draft_weights
+            else:
+                changes |= {"architectures": ["LlamaForCausalLM"]}
+                _write(
+                    folder / "head", _settings(self.drafter.body.config) | changes, draft_weights
+                )
+        _write(folder / "target", settings, weights)
+        tokenizer.save_pretrained(folder / "target")
+
+
+def _settings(config):
+    return json.loads(config.to_json_string(use_diff=False)) | {"dtype": "bfloat16"}
+
+
+def _write(folder, settings, weights):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings, indent=1))
+    stored = {
+        name: (weight.bfloat16() if weight.is_floating_point() else weight).contiguous()
+        for name, weight in weights.items()
+    }
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _add_vision(text_settings, text_weights, tokenizer, folder):
+    """Wrap a Qwen3.5 language model as its makers publish it: behind a vision tower."""
+    vision = transformers.AutoConfig.for_model(
+        "qwen3_5_vision",
+        depth=1,
+        hidden_size=128,
+        intermediate_size=128,
+        num_heads=2,
+        num_position_embeddings=16,
+        out_hidden_size=text_settings["hidden_size"],
+    )
+    start, end, image, video, _ = tokenizer.convert_tokens_to_ids(list(SPECIAL_TOKENS))
+    settings = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": text_settings | {"architectures": None},
+        "vision_config": _settings(vision) | {"deepstack_visual_indexes": []},
+        "vision_start_token_id": start,
+        "vision_end_token_id": end,
+        "image_token_id": image,
+        "video_token_id": video,
+        "tie_word_embeddings": False,
+    }
+    weights = {
+        name.replace("model.", "model.language_model.", 1): weight
+        for name, weight in text_weights.items()
+    }
+    tower = transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5VisionModel(vision)
+    weights |= tower.state_dict(prefix="model.visual.")
+
+    patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
+    size = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
+    common = patches | {"size": size, "processor_class": "Qwen3VLProcessor"}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, kind in (
+        ("preprocessor", {"image_processor_type": "Qwen2VLImageProcessorFast"}),
+        ("video_preprocessor", {"video_processor_type": "Qwen3VLVideoProcessor"}),
+    ):
+        (folder / f"{name}_config.json").write_text(json.dumps(common | kind))
+    return settings, weights

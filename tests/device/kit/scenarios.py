@@ -1,0 +1,148 @@
+"""Tests that every engine gets. A module's test class inherits the set that fits its engine."""
+
+from functools import partial
+from itertools import pairwise
+from statistics import median
+
+import pytest
+
+from tests.device.kit import checks, conditions
+from tests.device.kit.checks import EAGER_DRAFTER, MANAGERS, ROUND
+from tests.device.kit.records import Ask, prompt
+
+ENDLESS = 200  # tokens, for a request that is ended by its client
+MAX_EAGER_LAUNCHES = 8
+SETTINGS = (
+    {"temperature": 0.6},
+    {"temperature": 1.2, "top_k": 4},
+    {"temperature": 1.0, "top_p": 0.6},
+    {"temperature": 0.9, "top_k": 12, "top_p": 0.8},
+)
+
+both_paths = pytest.mark.parametrize(
+    ("path", "steady"),
+    [((), [ROUND]), ((conditions.managers_only,), [MANAGERS])],
+    ids=["round", "managers"],
+)
+
+
+def drain_and_refill(requests):
+    """A full batch loses a request every other step until one is left, and then fills again."""
+    refill = 2 * requests + 1
+    return [
+        Ask(prompt(3), ENDLESS, abort=refill + 4),
+        *(Ask(prompt(2 + i, 1), ENDLESS, abort=1 + 2 * i) for i in range(1, requests)),
+        *(Ask(prompt(1 + i, 2), 5 + i, start=refill) for i in range(1, requests)),
+    ]
+
+
+def one_and_four(block_size, visitors=3, **sampling):
+    """One request crosses a block's edge, while others join it and leave, twice."""
+    lengths = (block_size - 9, *[2, 5, 7][:visitors], *[6, 3, 4][:visitors])
+    times = ((0, 16), *[(3, 7)] * visitors, *[(10, 14)] * visitors)
+    return [
+        Ask(prompt(length), ENDLESS, start, abort, sampling and sampling | {"seed": length})
+        for length, (start, abort) in zip(lengths, times, strict=True)
+    ]
+
+
+def check_guarded(engine, asks, *path, steady=None):
+    run = engine.check(asks, conditions.guarded_cache, *path, steady=steady)
+    assert not run.notes["stray_writes"], "stray writes: " + "\n".join(run.notes["stray_writes"])
+
+
+def check_sampling(engine, settings, *run_conditions, steady=None):
+    """Sampled tokens follow the target's distribution, for a full batch of mixed `settings`."""
+    # The simulator gets about 100 draws for each setting, and a real device about 800.
+    waves, tokens = (1, 32) if engine.device.simulated else (4, 64)
+    asks = [
+        Ask(prompt(4, i), tokens, sampling=settings[i % len(settings)] | {"seed": i})
+        for i in range(waves * engine.max_num_seqs)
+    ]
+    run = engine.check(asks, *run_conditions, steady=steady)
+    checks.check_distribution(engine.models, run.replies)
+
+
+class Decoding:
+    def test_batch_drains_and_refills(self, engine):
+        run = engine.check(drain_and_refill(engine.max_num_seqs))
+        loads = {step.requests for step in run.steps if step.steady}
+        assert loads == set(range(1, engine.max_num_seqs + 1))
+
+    def test_decodes_up_to_max_model_len_beside_a_short_request(self, engine):
+        longest = Ask(prompt(engine.max_model_len - 14), 14)
+        engine.check([Ask(prompt(5), 16), longest])
+
+    def test_settings_change_between_rounds(self, engine):
+        """Each newcomer takes over a slot, and changes which sampler the batch needs."""
+        visitors = [
+            Ask(prompt(3 + i), ENDLESS, 2 + 3 * i, 5 + 3 * i, settings | {"seed": i})
+            for i, settings in enumerate([SETTINGS[0], SETTINGS[1], {}, SETTINGS[2]])
+        ]
+        stayer = [Ask(prompt(6), ENDLESS, abort=15)] if engine.max_num_seqs > 1 else []
+        engine.check(stayer + visitors)
+
+    def test_another_graph_keeps_no_more_tensors_alive(self, engine):
+        """A workspace for each graph would show as a steady rise."""
+        readings = engine.facts["live_bytes"]
+        assert len(readings["target"]) > 2
+        for role, live in readings.items():
+            if len(live) > 3:
+                assert median(b - a for a, b in pairwise(live)) < 32 << 10, f"{role}: {live}"
+
+
+class RoundCounts:
+    @pytest.mark.only_on("simulator")
+    def test_what_a_steady_round_costs_the_host(self, engine, record_property):
+        run = engine.check([Ask(prompt(4), ENDLESS, abort=8)], conditions.counted_steps)
+        k, layers = engine.setup.k, engine.models.target.config.num_hidden_layers
+        # The first steady step also loads the batch.
+        for step, counts in list(zip(run.steps, run.notes["counts"], strict=True))[2:]:
+            assert step.paths == ROUND
+            assert counts.replays == (3 if k else 2), counts
+            assert counts.updates == layers + k, counts  # one for each attention site
+            assert counts.host_waits <= (1 if k else 0), counts
+            assert counts.idle_host_waits == 0, counts
+            assert counts.eager_launches <= MAX_EAGER_LAUNCHES, counts
+        record_property("steady round", str(counts))
+        print(f"A steady round at {k=}: {counts}")
+
+
+class Speculation(Decoding):
+    def test_graphs_draft_and_accept_as_the_eager_drafter_does(self, engine):
+        asks = [
+            Ask(prompt(3), 12),
+            Ask(prompt(8), 12),
+            Ask(prompt(5), 8, sampling={"temperature": 0.5, "seed": 1}),
+        ]
+        eager = engine.check(asks, conditions.eager_drafter, steady=[EAGER_DRAFTER])
+        checks.check_same_rounds(eager, engine.check(asks))
+        managers = engine.check(asks, conditions.managers_only, steady=[MANAGERS])
+        checks.check_same_rounds(eager, managers)
+
+
+class Hybrid:
+    """For a Gated DeltaNet target. A missed write of its state spoils all later tokens."""
+
+    def test_prompts_and_last_chunks_shaped_like_decode_steps(self, engine):
+        k = engine.setup.k
+        for length in (*range(1, k + 3), *range(33, 35 + k)):
+            engine.check([Ask(prompt(length), 10)], partial(conditions.chunks_of, 32))
+
+    def test_prompts_join_decoding_requests_in_reused_slots(self, engine):
+        lengths = (*range(1, engine.setup.k + 3), *range(28, 38))
+        asks = [Ask(prompt(length), 6 + i % 7, start=i) for i, length in enumerate(lengths)]
+        engine.check([Ask(prompt(7), 60), *asks], partial(conditions.chunks_of, 32))
+
+    def test_the_state_moves_on_at_a_block_edge(self, engine):
+        """With prefix caching, decoding copies the state into the next block."""
+        size = engine.block_size
+        engine.check([Ask(prompt(size - gap), 24) for gap in (1, 3, 6, 11)])
+        engine.check([Ask(prompt(2 * size - 9), 24)], conditions.lagging_device)
+
+    def test_a_prefix_hit_restores_the_state(self, engine):
+        size = engine.block_size
+        shared = prompt(3 * size + 1)
+        prompts = (shared, shared, shared[:-2], shared[: 2 * size] + prompt(5))
+        run = engine.check([Ask(tokens, 10, start=25 * i) for i, tokens in enumerate(prompts)])
+        assert run.replies[1].cached_tokens >= size

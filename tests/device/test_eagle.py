@@ -1,0 +1,170 @@
+"""Llama with an EAGLE head and default graphs: the main path, under every dense fault scenario."""
+
+import json
+import random
+import re
+from functools import partial
+
+import pytest
+
+from tests.device.kit import conditions, faults, scenarios
+from tests.device.kit.checks import MANAGERS, ROUND
+from tests.device.kit.drafters import DRAFT_POSITIONS
+from tests.device.kit.engine import EngineError, Setup
+from tests.device.kit.records import Ask, prompt
+from tests.device.kit.scenarios import SETTINGS
+from tests.device.kit.targets import Recipe
+
+SETUP = Setup(
+    Recipe("llama", "eagle"),
+    k=3,
+    # A random model would fill a reply with white space.
+    arguments={
+        "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}
+    },
+)
+
+
+class TestEagle(scenarios.Speculation, scenarios.RoundCounts):
+    pass
+
+
+def test_the_plugin_serves_the_chosen_device(engine):
+    assert engine.facts["report"]["device"] == engine.device.kind
+    assert engine.facts["async_scheduling"]
+    for role in ("round", *MANAGERS):
+        assert engine.graphs[role]["max_requests"] == engine.max_num_seqs, engine.graphs
+
+
+@scenarios.both_paths
+def test_only_scheduled_slots_of_the_cache_change(engine, path, steady):
+    scenarios.check_guarded(engine, scenarios.drain_and_refill(5), *path, steady=steady)
+
+
+@scenarios.both_paths
+def test_one_and_four_requests_alternate_across_a_block_edge(engine, path, steady):
+    engine.check(scenarios.one_and_four(engine.block_size), *path, steady=steady)
+
+
+@scenarios.both_paths
+def test_the_device_may_lag_far_behind_the_host(engine, path, steady):
+    engine.check([Ask(prompt(4), 40)], conditions.lagging_device, *path, steady=steady)
+
+
+def test_prompts_around_the_drafters_own_position_limit(engine):
+    asks = [Ask(prompt(DRAFT_POSITIONS + extra), 8) for extra in (-4, 0, 1)]
+    engine.check([Ask(prompt(4), 16), *asks])
+
+
+def test_chunks_of_any_size_give_the_drafter_the_next_prompt_token(engine):
+    """A last chunk of k + 1 tokens has the shape of a decode step."""
+    asks = [Ask(prompt(length), 6, start=4 * i) for i, length in enumerate((4, 33, 36, 64))]
+    engine.check(asks, partial(conditions.chunks_of, 32))
+
+
+@pytest.mark.parametrize("extra", [-1, 0, 1])
+def test_prefix_cache_hits_keep_the_drafts_right(engine, extra):
+    size = engine.block_size
+    shared = prompt(3 * size + extra)
+    diverging = shared[: 2 * size] + prompt(5)
+    asks = [
+        Ask(p, 5, start) for p, start in zip([shared] * 3 + [diverging], (0, 6, 9, 12), strict=True)
+    ]
+    first, *later = engine.check(asks).replies
+    assert first.cached_tokens == 0
+    assert all(reply.cached_tokens >= size for reply in later)
+
+
+def test_preemption_and_disconnects(engine):
+    """Each request grows to two blocks, and the cache holds five."""
+    leaves = dict(zip((1, 4), random.Random(0).sample(range(5, 12), 2), strict=True))
+    asks = [Ask(prompt(engine.block_size - 8, i), 14, abort=leaves.get(i)) for i in range(6)]
+    run = engine.check(asks, partial(conditions.free_blocks, 5))
+    assert run.preemptions
+
+
+def test_structured_requests_beside_free_ones(engine):
+    word = {"type": "string", "pattern": "^[a-p]{1,6}$"}
+    fields = {"a": word, "b": {"enum": ["ab", "ba", 7]}}
+    schema = {"type": "object", "properties": fields, "required": ["a", "b"]}
+    constraint = {"json": schema | {"additionalProperties": False}}
+    settings = {"structured_outputs": constraint, "ignore_eos": False}
+    asks = [
+        Ask(prompt(4), 12),
+        Ask(prompt(5), 40, start=3, sampling=settings),
+        Ask(prompt(6), 40, start=3, sampling=settings | {"temperature": 1.0, "seed": 0}),
+    ]
+    run = engine.check(asks, steady=[ROUND, MANAGERS])
+    for reply in run.replies[1:]:
+        answer = json.loads(reply.text)
+        assert re.fullmatch(word["pattern"], answer["a"]), reply.text
+        assert answer["b"] in fields["b"]["enum"], reply.text
+    assert run.fallbacks["structured output"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"logprobs": 2}, "logprobs"),
+        ({"presence_penalty": 2.0}, "penalties"),
+        ({"logit_bias": {7: 6.0}}, "logit_bias"),
+    ],
+    ids=["logprobs", "penalties", "logit_bias"],
+)
+def test_other_settings_take_the_managers_and_are_counted(engine, settings, reason):
+    asks = [Ask(prompt(4), 14), Ask(prompt(5), 10, start=3, sampling=settings)]
+    run = engine.check(asks, steady=[ROUND, MANAGERS])
+    assert any(reason in counted for counted in run.fallbacks), run.fallbacks
+    assert run.fallbacks.total() == sum(step.paths != ROUND for step in run.steps)
+
+    reply = run.replies[1]
+    expected = engine.models.forward(reply.sequence)[0].log_softmax(-1)[len(reply.ask.prompt) - 1 :]
+    assert len(reply.logprobs) == (len(reply.tokens) if reason == "logprobs" else 0)
+    for logprobs, row in zip(reply.logprobs, expected, strict=False):
+        assert logprobs == pytest.approx({token: row[token].item() for token in logprobs}, abs=0.2)
+
+
+def test_temperatures_are_followed(engine):
+    scenarios.check_sampling(engine, [{"temperature": 0.5}, {"temperature": 1.1}])
+
+
+@scenarios.both_paths
+def test_top_k_and_top_p_are_followed(engine, path, steady):
+    scenarios.check_sampling(engine, SETTINGS[1:], *path, steady=steady)
+
+
+def test_a_seeded_request_repeats(engine):
+    def sample(*seeds):
+        asks = [Ask(prompt(4), 10, sampling=SETTINGS[3] | {"seed": seed}) for seed in seeds]
+        return [reply.tokens for reply in engine.check(asks).replies]
+
+    one, two = sample(1, 2)
+    assert one != two
+    assert sample(2, 1) == [two, one]
+
+
+@pytest.mark.only_on("cuda")
+def test_no_step_waits_for_the_device(engine):
+    assert engine.check([Ask(prompt(4), 20)]).host_waits == 0
+
+
+@pytest.mark.only_on("simulator")
+class TestPlantedFaults:
+    """The last of these breaks the engine, so they end the module."""
+
+    def test_a_skipped_update(self, engine):
+        with pytest.raises(AssertionError, match="wrong drafts") as caught:
+            engine.check([Ask(prompt(4), 16)], faults.skipped_update)
+        assert "wrong text" not in str(caught.value), "only the drafts can show this fault"
+
+    def test_bound_lengths(self, engine):
+        with pytest.raises(AssertionError, match="wrong text"):
+            engine.check([Ask(prompt(4), 16)], faults.bound_lengths)
+
+    def test_stale_pad_rows(self, engine):
+        with pytest.raises(AssertionError, match="stray writes"):
+            scenarios.check_guarded(engine, [Ask(prompt(5), 6)], faults.stale_pad_rows)
+
+    def test_one_parameter_set_for_draft_prefill_and_decode(self, engine):
+        with pytest.raises(EngineError, match="(?i)deadlock|cannot run a batch"):
+            engine.check(scenarios.one_and_four(engine.block_size), faults.shared_draft_parameters)

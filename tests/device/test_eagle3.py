@@ -1,0 +1,46 @@
+"""Qwen3 with an EAGLE-3 head that has other head counts, its own vocabulary, and samples."""
+
+from tests.device.kit import checks, conditions, scenarios
+from tests.device.kit.checks import EAGER, EAGER_DRAFTER
+from tests.device.kit.engine import Setup
+from tests.device.kit.scenarios import SETTINGS
+from tests.device.kit.targets import Recipe
+
+SETUP = Setup(
+    Recipe("qwen3", "eagle3", heads=24, kv_heads=8, head_size=64, hidden_size=240, draft_heads=40),
+    k=4,
+    arguments={
+        "max_num_seqs": 4,
+        # As users of vllm-ascend write it. Three requests are padded to four.
+        "compilation_config": {
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": [5, 10, 20],
+        },
+    },
+    speculation={"draft_sample_method": "probabilistic"},
+    mixed=EAGER,
+    profile_memory=True,
+)
+
+
+class TestEagle3(scenarios.Speculation, scenarios.RoundCounts, scenarios.OtherHeadCounts):
+    pass
+
+
+def test_the_users_capture_sizes_win(engine):
+    assert engine.graphs["target"]["count"] == 3, engine.graphs
+
+
+def test_pad_requests_write_nothing(engine):
+    scenarios.check_guarded(engine, scenarios.drain_and_refill(4))
+
+
+def test_sampled_drafts_are_the_eager_drafters_as_the_batch_changes(engine):
+    asks = scenarios.one_and_four(engine.block_size, temperature=0.8)
+    eager = engine.check(asks, conditions.eager_drafter, steady=[EAGER_DRAFTER])
+    checks.check_same_rounds(eager, engine.check(asks))
+
+
+@scenarios.both_paths
+def test_sampled_drafts_keep_the_targets_distribution(engine, path, steady):
+    scenarios.check_sampling(engine, [{"temperature": 1.0}, SETTINGS[3]], *path, steady=steady)

@@ -1,0 +1,39 @@
+"""Qwen3.5 as it is published: behind a vision tower, fed embeddings, with M-RoPE."""
+
+import pytest
+
+from tests.device.kit import scenarios
+from tests.device.kit.engine import hybrid_setup
+
+pytestmark = pytest.mark.only_on("cuda")
+SETUP = hybrid_setup(
+    k=3,
+    multimodal=True,
+    limit_mm_per_prompt={"image": 1, "video": 0},
+    skip_mm_profiling=True,
+    compilation_config={"decode_cudagraph_capture_request_sizes": [1, 2, 6]},
+)
+
+
+class TestHybridMultimodal(scenarios.Speculation, scenarios.Hybrid):
+    pass
+
+
+def ask_with_image(models, side, **settings):
+    """The image's embeddings are those of ordinary tokens, so the references need no tower."""
+    start, end, placeholder, *_ = make_tokenizer().convert_tokens_to_ids(list(SPECIAL_TOKENS))
+    before, cells = [*prompt(3), start], prompt(side**2)
+    embeddings = models.target.model.embed_tokens.weight[cells].tolist()
+    image = Image(len(before), side, embeddings, placeholder)
+    return Ask([*before, *cells, end, *prompt(2)], image=image, **settings)
+
+
+def test_positions_after_an_image_keep_their_offset(engine):
+    """The offset belongs to a slot, so a request with no image takes one over afterwards."""
+    asks = [
+        Ask(prompt(5), 60),
+        ask_with_image(engine.models, 4, max_tokens=60),
+        ask_with_image(engine.models, 6, max_tokens=200, start=3, abort=16),
+        Ask(prompt(6), 24, start=18),
+    ]
+    engine.check(asks)
