@@ -13,11 +13,12 @@ from tests.device.kit.drafters import DRAFT_POSITIONS
 from tests.device.kit.engine import EngineError, Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.scenarios import SETTINGS
-from tests.device.kit.targets import Recipe
+from tests.device.kit.targets import Recipe, make_tokenizer
 
 SETUP = Setup(
     Recipe("llama", "eagle"),
     k=3,
+    warm_up=True,
     # A random model would fill a reply with white space.
     arguments={
         "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}
@@ -67,9 +68,7 @@ def test_prefix_cache_hits_keep_the_drafts_right(engine, extra):
     size = engine.block_size
     shared = prompt(3 * size + extra)
     diverging = shared[: 2 * size] + prompt(5)
-    asks = [
-        Ask(p, 5, start) for p, start in zip([shared] * 3 + [diverging], (0, 6, 9, 12), strict=True)
-    ]
+    asks = [*(Ask(shared, 5, start) for start in (0, 6, 9)), Ask(diverging, 5, start=12)]
     first, *later = engine.check(asks).replies
     assert first.cached_tokens == 0
     assert all(reply.cached_tokens >= size for reply in later)
@@ -96,9 +95,11 @@ def test_structured_requests_beside_free_ones(engine):
     ]
     run = engine.check(asks, steady=[ROUND, MANAGERS])
     for reply in run.replies[1:]:
-        answer = json.loads(reply.text)
-        assert re.fullmatch(word["pattern"], answer["a"]), reply.text
-        assert answer["b"] in fields["b"]["enum"], reply.text
+        text = make_tokenizer().decode(reply.tokens, skip_special_tokens=True)
+        assert reply.finish_reason == "stop", text
+        answer = json.loads(text)
+        assert re.fullmatch(word["pattern"], answer["a"]), text
+        assert answer["b"] in fields["b"]["enum"], text
     assert run.fallbacks["structured output"]
 
 
@@ -118,7 +119,7 @@ def test_other_settings_take_the_managers_and_are_counted(engine, settings, reas
     assert run.fallbacks.total() == sum(step.paths != ROUND for step in run.steps)
 
     reply = run.replies[1]
-    expected = engine.models.forward(reply.sequence)[0].log_softmax(-1)[len(reply.ask.prompt) - 1 :]
+    expected = engine.models.forward(reply)[0].log_softmax(-1)[len(reply.ask.prompt) - 1 :]
     assert len(reply.logprobs) == (len(reply.tokens) if reason == "logprobs" else 0)
     for logprobs, row in zip(reply.logprobs, expected, strict=False):
         assert logprobs == pytest.approx({token: row[token].item() for token in logprobs}, abs=0.2)

@@ -4,13 +4,17 @@ import pytest
 
 from tests.device.kit import scenarios
 from tests.device.kit.engine import hybrid_setup
+from tests.device.kit.records import Ask, Image, prompt
+from tests.device.kit.targets import SPECIAL_TOKENS, make_tokenizer
 
 pytestmark = pytest.mark.only_on("cuda")
 SETUP = hybrid_setup(
     k=3,
     multimodal=True,
     limit_mm_per_prompt={"image": 1, "video": 0},
+    # The vision tower is vLLM's own and never runs here.
     skip_mm_profiling=True,
+    enable_mm_embeds=True,
     compilation_config={"decode_cudagraph_capture_request_sizes": [1, 2, 6]},
 )
 

@@ -28,7 +28,7 @@ def check_run(models, run, steady, mixed):
     faults = []
     for reply in run.replies:
         if reply.tokens:
-            logits, hidden_states = models.forward(reply.sequence)
+            logits, hidden_states = models.forward(reply)
             faults += _worst("text", reply, text_faults(reply, logits))
             faults += _worst("drafts", reply, _draft_faults(models, reply, hidden_states))
             faults += _worst("acceptance", reply, _acceptance_faults(reply))
@@ -153,7 +153,7 @@ def _rate_faults(run):
     """Guards the checks themselves: they need drafts that are accepted and drafts that are not."""
     rounds = [r for reply in run.replies if not reply.ask.temperature for r in reply.rounds]
     accepted = sum(round_.accepted > 0 for round_ in rounds)
-    if not run.rounds:
+    if not run.rounds and all(step.depth for step in run.steps):
         yield "no drafts were verified"
     elif len(rounds) >= 30 and not 0.15 * len(rounds) < accepted < len(rounds):
         yield f"the first draft was accepted in {accepted} of {len(rounds)} greedy rounds"
@@ -171,11 +171,10 @@ def _path_faults(run, steady, mixed):
         if not step.steady and not within(step.paths, mixed, *uniform):
             yield f"wrong graphs: mixed {step} should have run as {mixed}"
     for way in steady:
-        if not any(step.steady and within(step.paths, way) for step in run.steps):
+        # A step skips the draft passes that it does not need, but the deepest needs them all.
+        roles = min(len(way), 1 + max(step.depth for step in run.steps))
+        if not any(s.steady and within(s.paths, way) and len(s.paths) >= roles for s in run.steps):
             yield f"wrong graphs: no steady step ran as {way}"
-    counted = {role for step in run.steps if step.steady and step.paths for role in step.paths}
-    if run.rounds and not counted & {"round", "draft_prefill"}:
-        yield "wrong graphs: no steady step counted a pass of the drafter"
 
 
 def check_distribution(models, replies):
@@ -187,7 +186,7 @@ def check_distribution(models, replies):
     totals = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
     for reply in replies:
         sampling = {key: value for key, value in reply.ask.sampling.items() if key != "seed"}
-        rows = _rows(reply, models.forward(reply.sequence)[0])
+        rows = _rows(reply, models.forward(reply)[0])
         for token, row in zip(reply.tokens, rows, strict=True):
             probs = distribution(row, sampling)
             for name, score in (("logit", row), ("best token", (row == row.max()).float())):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from unittest.mock import patch
 
 import torch
@@ -43,9 +44,25 @@ def chunks_of(tokens, host):
     return patch.object(host.scheduler, "max_num_scheduled_tokens", tokens)
 
 
-def depth_by_batch(depths, host):
-    """Draft `depths[n]` tokens in a step of n requests, on an engine that has no such schedule."""
-    return patch.object(host.scheduler, "dynamic_sd_lookup", depths)
+class _DepthScript:
+    def __init__(self, depths):
+        self._depths = cycle(depths)
+
+    def __getitem__(self, _num_requests):
+        return next(self._depths)
+
+
+def scripted_depths(depths, host):
+    """Under `method: auto`, take each step's depth from `depths`, and not from the clock."""
+    return patch.object(host.scheduler, "dynamic_sd_lookup", _DepthScript(depths))
+
+
+def depth_policy(host):
+    """Give the choice back to `method: auto`."""
+    from vllm_accel.scheduling.scheduler import DepthLookup
+
+    scheduler = host.scheduler
+    return patch.object(scheduler, "dynamic_sd_lookup", DepthLookup(scheduler.depth_policy))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tests.device.kit import checks, conditions, host
@@ -27,6 +28,8 @@ class Setup:
     steady: dict[str, str] = field(default_factory=ROUND.copy)  # how a steady step should run
     mixed: dict[str, str] = field(default_factory=PIECEWISE.copy)  # and a step with a prompt
     profile_memory: bool = False
+    warm_up: bool = False  # on the simulator too
+    auto: bool = False  # `method: auto`, held at its ceiling k unless a test says otherwise
 
 
 class Engine:
@@ -51,6 +54,8 @@ class Engine:
             "gpu_memory_utilization": 0.05,
             "num_gpu_blocks_override": 256,
         }
+        if self.device.simulated and not setup.warm_up:  # the simulator compiles nothing
+            arguments["kernel_config"] = {"enable_jit_warmup": False}
         if self.device.kind == "npu":  # larger blocks, and no neighbours
             arguments |= {"num_gpu_blocks_override": 32, "gpu_memory_utilization": 0.5}
             if setup.profile_memory:
@@ -60,6 +65,8 @@ class Engine:
         if method := setup.recipe.drafter:
             head = {} if method == "mtp" else {"model": str(folder / "head")}
             speculation = {"method": method, "num_speculative_tokens": setup.k, **head}
+            if setup.auto:  # the reference is the plain drafter
+                speculation |= {"method": "auto", "lean_drafter": False, "lookup": False}
             arguments["speculative_config"] = speculation | setup.speculation
         return arguments | setup.arguments
 
@@ -85,16 +92,14 @@ class Engine:
                 process.kill()
             self._process.shutdown()
 
-    def run(self, asks, *conditions):
-        """Serve `asks` from an empty prefix cache, under `conditions`."""
-        return self._call(RUN_PATIENCE_S, host.run, asks, conditions)
-
-    def check(self, asks, *conditions, steady=None):
-        """Serve `asks`, and check the text, the drafts and the graphs.
+    def check(self, asks, *during, steady=None):
+        """Serve `asks` under the conditions `during`, and check the text, drafts and graphs.
 
         `steady` lists the ways in which steady steps must have run, if not the engine's usual.
         """
-        run = self.run(asks, *conditions)
+        if self.setup.auto:
+            during = (partial(conditions.scripted_depths, [self.setup.k]), *during)
+        run = self._call(RUN_PATIENCE_S, host.run, asks, during)
         checks.check_run(self.models, run, steady or [self.setup.steady], self.setup.mixed)
         return run
 
@@ -110,9 +115,9 @@ class Engine:
             raise EngineError(f"{self._error}\nThe end of {self.log}:\n{tail}") from error
 
 
-def hybrid_setup(k, multimodal=False, **arguments):
+def hybrid_setup(k, multimodal=False, auto=False, **arguments):
     """Qwen3.5. Its blocks grow until one holds a recurrent state, so it gets a longer context."""
     shape = {"heads": 8, "kv_heads": 4, "head_size": 256, "hidden_size": 256}
     recipe = Recipe("qwen3_5_text", "mtp" if k else None, multimodal=multimodal, **shape)
-    arguments |= {"max_model_len": 768, "gdn_prefill_backend": "triton"}
-    return Setup(recipe, k, arguments | {"max_num_batched_tokens": 256})
+    limits = {"max_model_len": 768, "max_num_batched_tokens": 256}
+    return Setup(recipe, k, arguments | limits | {"gdn_prefill_backend": "triton"}, auto=auto)

@@ -16,9 +16,15 @@ class Models:
         self.target = make_target(recipe)
         self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
 
-    def forward(self, tokens):
+    def forward(self, reply):
         """The target's logits [tokens, vocab], and its hidden states at every depth."""
-        output = self.target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
+        tokens, image = reply.sequence, reply.ask.image
+        output = self.target(
+            torch.tensor([tokens]),
+            position_ids=image and _mrope_positions(len(tokens), image),
+            output_hidden_states=True,
+            use_cache=False,
+        )
         return output.logits[0], [states[0] for states in output.hidden_states]
 
     def save(self, folder):
@@ -39,6 +45,15 @@ class Models:
                 )
         _write(folder / "target", settings, weights)
         tokenizer.save_pretrained(folder / "target")
+
+
+def _mrope_positions(length, image):
+    """[time, height and width, 1, tokens]. An image takes up as many positions as its side."""
+    cells = torch.arange(image.side**2)
+    inside = torch.stack([0 * cells, cells // image.side, cells % image.side])
+    after = image.side + torch.arange(length - image.offset - len(cells))
+    rest = image.offset + torch.cat([inside, after.expand(3, -1)], 1)
+    return torch.cat([torch.arange(image.offset).expand(3, -1), rest], 1)[:, None]
 
 
 def _settings(config):

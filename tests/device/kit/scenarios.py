@@ -121,6 +121,37 @@ class Speculation(Decoding):
         checks.check_same_rounds(eager, managers)
 
 
+class OtherHeadCounts:
+    def test_every_role_has_full_graphs_in_the_profiling_pass_and_the_real_one(self, engine):
+        for graphs in (engine.facts["profiled_graphs"], engine.graphs):
+            covered = {graphs[role]["max_requests"] for role in MANAGERS}
+            assert covered == {engine.max_num_seqs}, graphs
+
+
+class AutoDepth:
+    """For `method: auto` with a ceiling of 3."""
+
+    @both_paths
+    def test_the_depth_changes_within_requests(self, engine, path, steady):
+        """A row with no drafts resumes from its last accepted token, and the drafter after it."""
+        script = [depth for depth in (3, 0, 2, 0, 1, 3, 1) for _ in range(3)]
+        asks = [
+            Ask(prompt(engine.block_size - 12), ENDLESS, abort=len(script)),
+            Ask(prompt(3), ENDLESS, abort=len(script), sampling=SETTINGS[1] | {"seed": 0}),
+            Ask(prompt(4), 8, start=6),
+        ]
+        depths = partial(conditions.scripted_depths, script)
+        run = engine.check(asks, depths, *path, steady=steady)
+        assert {step.depth for step in run.steps if step.steady} == {0, 1, 2, 3}
+
+    def test_the_depth_changes_at_every_step(self, engine):
+        depths = partial(conditions.scripted_depths, [3, 3, 0, 1, 0, 3, 2, 0, 0])
+        engine.check([Ask(prompt(4), 20), Ask(prompt(9), 16, start=2)], depths)
+
+    def test_whatever_the_policy_chooses_is_replayed(self, engine):
+        engine.check([Ask(prompt(4), 24), Ask(prompt(6), 12)], conditions.depth_policy)
+
+
 class Hybrid:
     """For a Gated DeltaNet target. A missed write of its state spoils all later tokens."""
 
