@@ -1,6 +1,7 @@
 """Our rejection sampler picks the very tokens that vLLM's picks, so its distribution is exact."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -72,6 +73,31 @@ def test_tokens_are_vllms(device, stock, method, with_draft_logits):
     with stock():
         assert ours == replies(*vllm_rejection.rejection_sample(*batch, **options))
     assert {len(reply) for reply in ours} == {1, 2, 3, 4}
+
+
+def test_block_verification_recovers_from_the_weighted_residual(device, monkeypatch):
+    """The weight moves the distribution too little for a few tokens to show it."""
+    draw = Mock(wraps=rejection.gumbel_sample)
+    monkeypatch.setattr(rejection, "gumbel_sample", draw)
+    batch = make_batch(device, with_draft_logits=True)
+    _, counts = vllm_rejection.rejection_sample(*batch, use_block_verification=True)
+
+    target, drafts, bounds, slots, temperature = (batch[i].cpu() for i in (0, 2, 3, 5, 8))
+    draft_logits = batch[1].values.cpu().float()[batch[1].row_mapping.cpu()]
+    weights = []
+    for request, (slot, kept) in enumerate(zip(slots, counts.cpu() - 1, strict=True)):
+        first, end = bounds[request : request + 2]
+        if temperature[slot] == 0 or first + kept == end - 1 or drafts[first + kept + 1] < 0:
+            continue
+        p = target[first:end, :VOCAB].softmax(dim=1)
+        q = (draft_logits[slot] / temperature[slot]).softmax(dim=1)
+        weight = 1.0
+        for step, token in enumerate(drafts[first + 1 : first + 1 + kept]):
+            weight = min(1.0, weight * float(p[step, token] / q[step, token]))
+        residual = draw.call_args.args[0][request].cpu().exp()
+        torch.testing.assert_close(residual, (weight * p[kept] - q[kept]).clamp(min=0))
+        weights.append(weight)
+    assert min(weights) < 1
 
 
 def test_a_graph_replays_it_on_new_logits(device):
