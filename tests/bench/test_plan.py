@@ -44,7 +44,7 @@ def test_rivals_differ_only_in_the_plugin_and_graph_limits(plan):
 def test_options_can_be_limited_to_a_suite(plan):
     sides = plan(
         *("llama-1b", "qwen3.5-9b", "--depths=2,4", "--depths=qwen3.5-9b=1"),
-        *("--skip=*-plain,llama-1b/stock-*", "--engine-args=--seed=4"),
+        *("--skip=*-plain,ours-auto,llama-1b/stock-*", "--engine-args=--seed=4"),
         *("--engine-args", "qwen3.5-9b=--gdn-prefill-backend triton"),
         '--draft-options={"draft_lm_head_quantization": null}',
     )
@@ -55,9 +55,29 @@ def test_options_can_be_limited_to_a_suite(plan):
         assert "draft_lm_head_quantization" not in flags["spec"]
 
 
+def test_variants_run_only_when_named(plan):
+    sides = plan("llama-8b", "qwen3.5-9b", "--sides=stock-plain", "--add=ours-auto*,*-k3-lean")
+    spec = {label: flags["spec"] for label, flags in sides.items()}
+    assert spec["qwen3.5-9b/ours-auto"] == {
+        "method": "auto",
+        "num_speculative_tokens": 5,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": [0.79, 0.57, 0.43, 0.29, 0.24],
+        "lean_drafter": False,
+        "lookup": False,
+    }
+    low = spec["llama-8b/ours-auto-low"]["synthetic_acceptance_rates"]
+    assert len(low) == 7 and low[:2] == pytest.approx([0.05, 0.0025])
+    lean = spec["qwen3.5-9b/ours-k3-lean"]
+    assert lean["lean_drafter"] and "draft_lm_head_quantization" not in lean
+    assert not any(config.get("lookup") for config in spec.values())
+    assert not any(label.endswith(("lean", "low")) for label in plan("llama-8b"))
+
+
 def test_npu_has_no_stock_and_no_fp8(plan, tiny):
     sides = plan(f"--model={tiny}", "--method=mtp", "--depths=2", device="npu")
-    assert set(sides) == {"pair/ours-plain", "pair/ours-k2"}
+    assert set(sides) == {"pair/ours-plain", "pair/ours-k2", "pair/ours-auto"}
+    assert sides["pair/ours-plain"]["spec"] == {"method": "none"}
     assert "draft_lm_head_quantization" not in sides["pair/ours-k2"]["spec"]
 
 
@@ -67,6 +87,8 @@ def test_npu_has_no_stock_and_no_fp8(plan, tiny):
         ("llama-70b", "no such suite"),
         ("llama-1b --sides=ours-k4", "ours-k4 matches no side"),
         ("llama-1b --skip=*", "leaves no side"),
+        ("llama-1b --loads=1 --swing=*", "two loads"),
+        ("llama-1b --engine-args=--disable-log-stats", "Remove --disable-log-stats"),
         ("llama-1b --depths=8", "--acceptance"),
         ("llama-1b --loads=llama-8b=1", "llama-8b= names no suite"),
         ("llama-1b --prompts=x", "need the suite `pair`"),

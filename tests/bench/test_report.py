@@ -2,24 +2,35 @@ import json
 
 import pytest
 
-from vllm_accel.bench.compare import bars
+from vllm_accel.bench.bars import bars
 from vllm_accel.bench.plot import draw
-from vllm_accel.bench.results import Cell, DeviceInfo, Run, SideResult, SuiteResult, to_json
+from vllm_accel.bench.results import Cell, DeviceInfo, Phase, Run, SideResult, SuiteResult, to_json
 from vllm_accel.bench.table import render
 from vllm_accel.cli.main import main
 
 
-def side(name, speed, **fields):
+def side(name, speed, acceptance=2, **fields):
     role = "ours" if "ours" in name else "default" if "default" in name else "tuned"
-    depth = int(name[-1]) if name[-1].isdigit() else 3 * (role == "default")
-    cells = [Cell(load=1, tokens_per_s=speed, acceptance=2)] if speed else []
-    fields = {"wave": 1, "startup_s": 100, "memory_gib": 20, **fields}
+    _, kind, variant = [*name.split("-"), ""][:3]
+    depth = {"plain": 0, "default": 3, "auto": 7}.get(kind, kind[1:])
+    by_category = {"rag": acceptance, "qa": 2}
+    cell = {"acceptance": acceptance, "acceptance_by_category": by_category}
+    cells = [Cell(load=1, tokens_per_s=speed, **cell)] if speed else []
+    fields = {
+        "auto": kind == "auto",
+        "variant": variant,
+        "wave": 1,
+        "startup_s": 100,
+        "memory_gib": 20,
+        **fields,
+    }
     return SideResult(name=name, role=role, depth=depth, log="x.log", cells=cells, **fields)
 
 
 def run_of(name, *sides, simulated=False):
+    rates = [] if name == "pair" else [0.5]
     suite = SuiteResult(
-        name=name, model="m", method="mtp", loads=[1], acceptance=[0.5], tokens=8, sides=sides
+        name=name, model="m", method="mtp", loads=[1], acceptance=rates, tokens=8, sides=sides
     )
     device = DeviceInfo(kind="cuda", name="card", memory_gib=80, simulated=simulated)
     return Run(
@@ -43,6 +54,11 @@ def verdicts(name, *sides):
         ("llama-8b", {"stock-k3": 100, "ours-k3": 98, "stock-k5": 200, "ours-k5": 300}, "met"),
         ("llama-8b", {"stock-k3": 100, "ours-k3": 97, "stock-k5": 0, "ours-k5": 300}, "missed"),
         ("llama-8b", {"stock-k3": 100, "ours-k3": 99, "stock-k5": 9, "ours-k5": 0}, "incomplete"),
+        ("llama-8b", {"stock-plain": 50, "stock-k3": 100, "ours-auto": 97}, "met"),
+        ("llama-8b", {"stock-plain": 101, "stock-k3": 50, "ours-auto": 97}, "missed"),
+        ("llama-8b", {"stock-k3": 100, "ours-auto": 200}, "incomplete"),
+        ("llama-8b", {"stock-plain": 100, "stock-k3": 200, "ours-auto-low": 95}, "met"),
+        ("pair", {"stock-plain": 100, "stock-k3": 90, "ours-auto-all": 199}, "missed"),
         ("qwen3.5-9b", {"stock-default": 100, "ours-k3": 200}, "incomplete"),
     ],
 )
@@ -60,6 +76,29 @@ def test_speed_bar(suite, speeds, verdict):
 )
 def test_start_up_and_memory_bars(ours, expected):
     assert verdicts("own", side("stock-k3", 1), side("ours-k3", 1, **ours)) == expected
+
+
+def test_lean_shape_is_charged_the_acceptance_lost_on_the_pair():
+    shape = run_of("llama-8b", side("stock-k3", 100), side("ours-k3-lean", 120))
+    pair = run_of("pair", side("ours-k3", 1), side("ours-k3-lean", 1, acceptance=1.8))
+
+    def bar(runs, words):
+        return next(line for line in render(runs).splitlines() if words in line)
+
+    assert "1.200×" in (alone := bar([shape], "1.12×")) and "incomplete" in alone
+    assert "1.080×" in (charged := bar([shape, pair], "1.12×")) and "missed" in charged
+    assert "0.900× at worst (ours-k3-lean, rag)" in bar([pair], "With lean")
+
+
+def test_swing_bars():
+    def swing(low, high, settled):
+        phase = {"depth": 1, "settled_s": settled, "trace": []}
+        return [Phase(load=1, tokens_per_s=speed, **phase) for speed in (low, high, low, high)]
+
+    fixed = side("stock-k3", 1, swing=swing(5, 100, 0))
+    ahead, behind = swing(9, 99, 1.9), swing(9, 90, 2.1)
+    assert verdicts("llama-8b", fixed, side("ours-auto", 1, swing=ahead))[2:] == ["met"] * 2
+    assert verdicts("llama-8b", fixed, side("ours-auto", 1, swing=behind))[2:] == ["missed"] * 2
 
 
 def test_merged_runs_keep_their_own_ratios(tmp_path, capsys):

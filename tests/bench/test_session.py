@@ -53,8 +53,8 @@ def bench(tmp_path, tiny):
 
 
 def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench):
-    flags = ["--depths=3", "--max-engines=3", "--seconds=0.1"]
-    assert bench.start("llama-1b", *flags).wait() == 0
+    flags = ["--depths=3", "--max-engines=3", "--seconds=0.1", "--swing=ours-auto"]
+    assert bench.start("llama-1b", *flags, "--phase-seconds=0.3").wait() == 0
     sides = bench.sides()
     ours, stock = sides["ours-k3"], sides["stock-k3"]
     for load in (1, 8):
@@ -62,6 +62,11 @@ def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench):
         assert stock.cell(load).mean_round_ms == pytest.approx(4)
         assert ours.cell(load).tokens_per_s == pytest.approx(load * 2.79 / 0.002)
         assert abs(ours.cell(load).context - sides["ours-plain"].cell(load).context) < 8
+    auto = sides["ours-auto"]
+    assert auto.cell(1).tokens_per_s == pytest.approx(3.32 / 0.002)
+    assert auto.cell(8).tokens_per_s == pytest.approx(8 * 1.79 / 0.002)
+    assert [(phase.load, phase.depth) for phase in auto.swing] == [(1, 5), (8, 1)] * 2
+    assert not ours.swing
     assert ours.cell(1).round_share == pytest.approx(64 / 65)
     assert ours.cell(1).fallbacks == {"prefill": 2}
     assert (ours.memory_gib, stock.memory_gib) == (5.5, 5)
@@ -79,11 +84,11 @@ def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench):
 
 def test_failed_engines_cost_only_their_own_cells(bench):
     faults = {"accel-5": "crash", "-5": "hang", "accel-7": "stall"}
-    flags = ["--sides=*-k5,*-k7", "--max-engines=4", "--start-timeout=15", "--timeout=4"]
+    flags = ["--sides=*-k5,*-k7", "--max-engines=4", "--start-timeout=20", "--timeout=5"]
     assert bench.start("llama-1b", *flags, "--seconds=0.1", faults=faults).wait() == 1
     sides = bench.sides()
     assert sides["ours-k5"].error.endswith("torch.OutOfMemoryError: CUDA out of memory")
-    assert sides["stock-k5"].error == "It did not start within 15 s"
+    assert sides["stock-k5"].error == "It did not start within 20 s"
     assert "did not answer" in sides["ours-k7"].error and sides["ours-k7"].cell(1)
     assert sides["stock-k7"].error is None and len(sides["stock-k7"].cells) == 2
     assert "out of memory" in (bench.output / "logs" / sides["ours-k5"].log).read_text()

@@ -13,7 +13,7 @@ from vllm_accel.errors import AccelError
 def rivals(sizes):
     """A stock and an ours side for each size, in two suites."""
     return [
-        Side(SimpleNamespace(name=f"suite{depth % 2}"), role, depth, (), size)
+        Side(SimpleNamespace(name=f"suite{depth % 2}"), role, depth, memory_bytes=size)
         for depth, size in enumerate(sizes)
         for role in ("tuned", "ours")
     ]
@@ -46,6 +46,13 @@ def test_no_packing_has_fewer_waves(sizes, pairs):
 def test_suites_stay_whole_when_that_is_free():
     waves = pack(rivals([30, 20, 15, 10]), 100, 8)
     assert [{side.suite.name for side in wave} for wave in waves] == [{"suite0"}, {"suite1"}]
+
+
+def test_auto_starts_beside_the_deepest_tuned_stock():
+    sides = rivals([30, 5, 30])
+    auto = Side(sides[0].suite, "ours", 7, auto=True, memory_bytes=30)
+    (wave,) = (wave for wave in pack([*sides, auto], 100, 8) if auto in wave)
+    assert "suite0/stock-k2" in [side.label for side in wave]
 
 
 def test_an_engine_that_cannot_fit_is_named():

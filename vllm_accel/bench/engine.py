@@ -28,6 +28,7 @@ class Settings:
     # Each cell of a shape is measured in `turns` turns of `seconds`.
     turns: int
     seconds: float
+    phase_seconds: float
     start_timeout: float
     timeout: float
     tie_margin: float
@@ -36,7 +37,14 @@ class Settings:
 class Engine(ABC):
     def __init__(self, side: Side, settings: Settings, log: Path, scratch: Path) -> None:
         self.side, self.settings, self._log, self._scratch = side, settings, log, scratch
-        self.result = SideResult(name=side.name, role=side.role, depth=side.depth, log=log.name)
+        self.result = SideResult(
+            name=side.name,
+            role=side.role,
+            depth=side.depth,
+            auto=side.auto,
+            variant=side.variant,
+            log=log.name,
+        )
         self._group: ProcessGroup | None = None
         # For ours, by load: what `accel_report` counted during the turns.
         self._steps: dict[int, Counter[str]] = {}

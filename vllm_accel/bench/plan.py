@@ -49,7 +49,7 @@ def plan_sides(
             heads[folder] = Path(suite.drafter)
             suite = replace(suite, drafter=str(folder))
         sides += sides_of(suite, device, args.draft_options)
-    sides = _select(sides, args.sides, args.skip)
+    sides = _select(sides, args)
     needed = {side.suite.drafter for side in sides if side.depth}
     return sides, {folder: shape for folder, shape in heads.items() if str(folder) in needed}
 
@@ -109,6 +109,8 @@ def _common(args: argparse.Namespace, name: str) -> dict[str, Any]:
         return values.get(name, values.get(None, default))
 
     extra = [word for scope, words in args.engine_args if scope in (None, name) for word in words]
+    if "--disable-log-stats" in (word.replace("_", "-") for word in extra):
+        raise AccelError("Drafts are counted by vLLM's statistics. Remove --disable-log-stats.")
     return {
         "loads": pick(args.loads, DEFAULT_LOADS.get(name, (1, 8))),
         "depths": pick(args.depths, _DEPTHS),
@@ -117,7 +119,7 @@ def _common(args: argparse.Namespace, name: str) -> dict[str, Any]:
     }
 
 
-def _select(sides: list[Side], keep: Sequence[str], skip: Sequence[str]) -> list[Side]:
+def _select(sides: list[Side], args: argparse.Namespace) -> list[Side]:
     def matching(patterns: Sequence[str]) -> set[str]:
         labels = set()
         for pattern in patterns:
@@ -129,7 +131,12 @@ def _select(sides: list[Side], keep: Sequence[str], skip: Sequence[str]) -> list
             labels |= found
         return labels
 
-    wanted = matching(keep or ["*"]) - matching(skip)
+    wanted = matching(args.sides) or {side.label for side in sides if not side.variant}
+    wanted = (wanted | matching(args.add)) - matching(args.skip)
     if not wanted:
         raise AccelError("--skip leaves no side to run. Skip fewer.")
-    return [side for side in sides if side.label in wanted]
+    able = {s.label for s in sides if s.suite.synthetic and len(s.suite.loads) > 1}
+    swinging = matching(args.swing) & wanted & able
+    if args.swing and not swinging:
+        raise AccelError("--swing needs a side that runs, of a shape with two loads or more.")
+    return [replace(s, swings=s.label in swinging) for s in sides if s.label in wanted]

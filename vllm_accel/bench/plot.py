@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vllm_accel.bench.compare import fastest, ratio, stock_sides
+from vllm_accel.bench.compare import best_stock, ratio, stock_sides
 from vllm_accel.bench.results import Run, SuiteResult
 from vllm_accel.bench.table import SIMULATED, workload
 
@@ -36,17 +36,17 @@ def draw(runs: Sequence[Run], path: Path) -> None:
 
 
 def _draw_load(panel: Axes, suite: SuiteResult, load: int) -> None:
-    best = fastest(stock_sides(suite), load)
     speeds, labels = [], []
     for side in suite.sides:
-        cell, relative = side.cell(load), ratio(side, best, load)
+        cell, relative = side.cell(load), ratio(side, best_stock(suite, side, load), load)
         speeds.append(cell.tokens_per_s if cell else 0)
         labels.append(f"{relative:.2f}×" if relative else "" if cell else "no result")
     names = [side.name for side in suite.sides]
     drawn = panel.barh(names, speeds, color=[_COLOURS[side.role] for side in suite.sides])
     panel.bar_label(drawn, labels, padding=3, fontsize=8)
     panel.set_xlim(0, 1.2 * max(speeds) or 1)
-    panel.set_xlabel(f"tokens/s at load {load}" + ("; × best stock" if best else ""), fontsize=9)
+    legend = "; × best stock" if stock_sides(suite) else ""
+    panel.set_xlabel(f"tokens/s at load {load}{legend}", fontsize=9)
     panel.tick_params(labelsize=8)
     panel.locator_params(axis="x", nbins=5)
     panel.spines[["top", "right"]].set_visible(False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from vllm_accel.bench.sides import Role
+from vllm_accel.bench.sides import Role, Variant
 from vllm_accel.errors import AccelError
 
 VERSION = 1
@@ -21,15 +21,29 @@ class Cell(BaseModel):
     # Tokens that a request got from a round, as counted.
     acceptance: float
     acceptance_by_category: dict[str, float] = {}
-    # Shapes only. `spread` is the range of the turns' medians, relative to `round_ms`.
+    # Shapes only. `spread` is the range of the turns' speeds, relative to the cell's.
     round_ms: float | None = None
     mean_round_ms: float | None = None
     spread: float | None = None
     rounds: int | None = None
     context: float | None = None
+    # Steady rounds by the drafts that they verified for each request.
+    depths: dict[int, int] = {}
     # Ours only: the steps that took the round graph, and why the others did not.
     round_share: float | None = None
     fallbacks: dict[str, int] = {}
+
+
+class Phase(BaseModel):
+    """A stretch of a swinging load. Prefills count."""
+
+    load: int
+    tokens_per_s: float = Field(gt=0)
+    # The depth that it ended with, and the time from its start until that depth held.
+    depth: int
+    settled_s: float
+    # For each step: seconds since the phase began, requests, and drafts of them all.
+    trace: list[tuple[float, int, int]]
 
 
 class Reply(BaseModel):
@@ -48,6 +62,8 @@ class SideResult(BaseModel):
     name: str
     role: Role
     depth: int
+    auto: bool = False
+    variant: Variant = ""
     wave: int | None = None
     command: list[str] = []
     # The variables that were added to the caller's.
@@ -59,8 +75,10 @@ class SideResult(BaseModel):
     logged_graph_gib: float | None = None
     # What the device got back when this engine alone was stopped.
     memory_gib: float | None = None
+    # The last `accel_report`.
     report: dict[str, Any] | None = None
     cells: list[Cell] = []
+    swing: list[Phase] = []
     replies: list[Reply] = []
 
     def cell(self, load: int) -> Cell | None:

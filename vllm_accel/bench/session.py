@@ -87,6 +87,10 @@ class Session:
                 self._together(pool, engines, lambda engine: engine.warm_up())
                 for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
                     self._measure(list(group))
+                for engine in _working(engines):
+                    if isinstance(engine, ShapeEngine) and engine.side.swings:
+                        self._say(f"{engine.side.label}: swinging load")
+                        self._attempt(engine, engine.swing)
                 self._weigh(_working(engines))
             finally:
                 self._stopping = True
@@ -131,7 +135,7 @@ class Session:
             return
         free = self._device.free_bytes()
         for engine in engines:
-            if engine.side.role != "default":
+            if engine.side.role != "default" and engine.side.variant != "low":
                 engine.kill()
                 engine.wait()
                 before, free = free, self._device.free_bytes()

@@ -5,17 +5,17 @@ from functools import partial
 from multiprocessing import Pipe
 from typing import Any
 
-from vllm_accel.bench import driver
 from vllm_accel.bench.engine import Engine, EngineFailure
 from vllm_accel.bench.results import Cell
-from vllm_accel.bench.rounds import Round, summarise
+from vllm_accel.bench.rounds import Round, Step, steady_rounds, summarise, summarise_phase
 from vllm_accel.bench.sides import Side
 
 _WARM_UP_TOKENS = 32
 
 
 def driver_command(side: Side) -> list[str]:
-    return [sys.executable, "-m", driver.__name__, f"--model={side.suite.model}", *side.arguments]
+    driver = [sys.executable, "-m", "vllm_accel.bench.driver"]
+    return [*driver, f"--model={side.suite.model}", *side.arguments]
 
 
 class ShapeEngine(Engine):
@@ -23,8 +23,8 @@ class ShapeEngine(Engine):
         self._turns: dict[int, list[list[Round]]] = {}
         self._connection, theirs = Pipe()
         with theirs:
-            variables = {driver.SOCKET_VARIABLE: str(theirs.fileno())}
-            self._spawn(driver_command(self.side), [theirs.fileno()], **variables)
+            fd = theirs.fileno()
+            self._spawn(driver_command(self.side), [fd], BENCH_SOCKET=str(fd))
 
     def wait_until_up(self) -> None:
         self._receive(self.settings.start_timeout, "start")
@@ -33,31 +33,45 @@ class ShapeEngine(Engine):
     def warm_up(self) -> None:
         tokens = min(_WARM_UP_TOKENS, self.side.suite.tokens)
         for load in self.side.suite.loads:
-            self._call("measure", load, -1, tokens, 0)
+            self._call("run", load, "warm-up", tokens, 0)
 
     def turns(self, load: int) -> int:
         return self.settings.turns
 
+    def swing(self) -> None:
+        """Go from the least load to the greatest and back, twice."""
+        loads = self.side.suite.loads
+        phases = []
+        for index, load in enumerate((min(loads), max(loads)) * 2):
+            passes = self._run(load, f"phase {index}", self.settings.phase_seconds)
+            phases.append(summarise_phase(passes, load))
+        self.result.swing = phases
+
     def _measure(self, load: int, turn: int) -> None:
-        rounds = self._call("measure", load, turn, self.side.suite.tokens, self.settings.seconds)
-        if not rounds:
+        passes = self._run(load, f"turn {turn}", self.settings.seconds)
+        rounds = [one for steps in passes for one in steady_rounds(steps, load)]
+        self._turns.setdefault(load, []).append(rounds)
+
+    def _run(self, load: int, seed: str, seconds: float) -> list[list[Step]]:
+        tokens = self.side.suite.tokens
+        passes: list[list[Step]] = self._call("run", load, seed, tokens, seconds, lasts=seconds)
+        if not any(steady_rounds(steps, load) for steps in passes):
             raise EngineFailure(
                 f"It never decoded {load} requests steadily; raise --tokens, or the engine's "
                 "--kv-cache-memory-bytes"
             )
-        self._turns.setdefault(load, []).append(rounds)
+        return passes
 
     def _summarise(self, load: int) -> Cell:
-        rates = self.side.suite.acceptance[: self.side.depth]
-        return summarise(self._turns[load], load, rates)
+        return summarise(self._turns[load], load, self.side.acceptance)
 
     def _accel_report(self) -> dict[str, Any]:
         report: dict[str, Any] = self._call("report")
         return report
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any, lasts: float = 0) -> Any:
         self._connection.send((method, arguments))
-        return self._receive(self.settings.seconds + self.settings.timeout, "answer")
+        return self._receive(lasts + self.settings.timeout, "answer")
 
     def _receive(self, seconds: float, what: str) -> Any:
         self._await(partial(self._connection.poll, 0.2), seconds, what)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vllm_accel.bench.memory import GIB
@@ -10,8 +10,13 @@ from vllm_accel.bench.suites import PROMPT_TOKENS, Suite
 
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
 Role = Literal["default", "tuned", "ours"]
+# Ours with the lean drafter, with lookup or with both; `low` imposes a poor acceptance.
+Variant = Literal["", "lean", "lookup", "all", "low"]
 
 _DEFAULT_DEPTH = 3
+# What `method: auto` takes by itself. Synthetic acceptance needs the number.
+_CEILING, _HYBRID_CEILING = 7, 5
+_LOW_RATE = 0.05
 _STEP_TOKENS = 4096
 # Room for a chat template, or for the rounds that an engine runs ahead of its client.
 _SLACK_TOKENS = 128
@@ -22,46 +27,62 @@ _SMALL_MODEL_BYTES = 4 * GIB
 class Side:
     suite: Suite
     role: Role
-    # 0 means no drafter.
+    # 0 means no drafter. Under `auto` it is the ceiling.
     depth: int
-    arguments: tuple[str, ...]
-    memory_bytes: int
+    auto: bool = False
+    variant: Variant = ""
+    arguments: tuple[str, ...] = ()
+    memory_bytes: int = 0
+    # Also measure it under a load that swings.
+    swings: bool = False
 
     @property
     def name(self) -> str:
         if self.role == "default":
             return "stock-default"
         owner = "ours" if self.role == "ours" else "stock"
-        return f"{owner}-k{self.depth}" if self.depth else f"{owner}-plain"
+        drafts = "auto" if self.auto else f"k{self.depth}" if self.depth else "plain"
+        return "-".join(filter(None, (owner, drafts, self.variant)))
 
     @property
     def label(self) -> str:
         return f"{self.suite.name}/{self.name}"
 
+    @property
+    def acceptance(self) -> tuple[float, ...]:
+        """The rates that are imposed on a shape."""
+        if self.variant == "low":
+            return tuple(_LOW_RATE ** (position + 1) for position in range(self.depth))
+        return self.suite.acceptance[: self.depth]
+
 
 def sides_of(suite: Suite, device: str, draft_options: Mapping[str, Any]) -> Iterator[Side]:
-    """Every side of a suite. Stock vLLM runs on CUDA only."""
+    """Every side of a suite, variants included. Stock vLLM runs on CUDA only."""
     has_stock = device == "cuda"
-    roles: list[tuple[Role, int]] = [("tuned", 0)]
+    deepest = len(suite.acceptance) if suite.synthetic else _CEILING
+    ceiling = min(deepest, _HYBRID_CEILING if suite.shape.recurrent_layers else _CEILING)
+    # Random tokens give lookup nothing to find.
+    variants: list[Variant] = ["", "lean"] if suite.synthetic else ["", "lean", "lookup", "all"]
+
+    sides = [Side(suite, "tuned", 0)]
     # With no drafter, the plugin can only save host time, which large models hide.
     if suite.shape.weight_bytes < _SMALL_MODEL_BYTES or not has_stock:
-        roles.append(("ours", 0))
-    if suite.acceptance[_DEFAULT_DEPTH - 1 :] or not suite.synthetic:
-        roles.append(("default", _DEFAULT_DEPTH))
+        sides.append(Side(suite, "ours", 0))
+    if deepest >= _DEFAULT_DEPTH:
+        sides.append(Side(suite, "default", _DEFAULT_DEPTH))
     for depth in suite.depths:
-        roles += [("tuned", depth), ("ours", depth)]
-
-    tuning: dict[str, Any] = {"use_local_argmax_reduction": True}
-    # An EAGLE-3 drafter has its own head. Ascend has no fp8.
-    if suite.method != "eagle3" and device == "cuda":
-        tuning["draft_lm_head_quantization"] = "fp8"
-    tuning = {key: value for key, value in {**tuning, **draft_options}.items() if value is not None}
-    for role, depth in roles:
-        if has_stock or role == "ours":
-            yield _side(suite, role, depth, {} if role == "default" else tuning)
+        sides.append(Side(suite, "tuned", depth))
+        sides += [Side(suite, "ours", depth, variant=variant) for variant in variants]
+    if suite.synthetic:
+        variants.append("low")
+    sides += [Side(suite, "ours", ceiling, auto=True, variant=variant) for variant in variants]
+    for side in sides:
+        if has_stock or side.role == "ours":
+            yield _configure(side, _speculation(side, device, draft_options))
 
 
-def _side(suite: Suite, role: Role, depth: int, tuning: Mapping[str, Any]) -> Side:
+def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
+    suite = side.suite
     shape, requests = suite.shape, max(suite.loads)
     if suite.synthetic:
         tokens = PROMPT_TOKENS + suite.tokens + _SLACK_TOKENS
@@ -72,8 +93,8 @@ def _side(suite: Suite, role: Role, depth: int, tuning: Mapping[str, Any]) -> Si
         longest = max(len(prompt.text.encode()) for prompt in suite.prompts)
         tokens = max(longest + suite.tokens + _SLACK_TOKENS, 1024)
         tokens = max_model_len = min(tokens, shape.max_positions)
-    step_tokens = max(_STEP_TOKENS, requests * (max(suite.depths) + 1))
-    cache_bytes = shape.cache_bytes(requests, tokens, max_model_len, depth)
+    step_tokens = max(_STEP_TOKENS, requests * (max(_CEILING, *suite.depths) + 1))
+    cache_bytes = shape.cache_bytes(requests, tokens, max_model_len, side.depth)
 
     options: dict[str, Any] = {
         "max-num-seqs": requests,
@@ -83,34 +104,52 @@ def _side(suite: Suite, role: Role, depth: int, tuning: Mapping[str, Any]) -> Si
         # With the cache's size given, this is only what must be free when the engine starts.
         "gpu-memory-utilization": 0.01,
     }
-    if depth:
-        options["speculative-config"] = json.dumps({**_drafter(suite, depth), **tuning})
-    if role == "tuned" and (graphs := _graph_limits(suite, depth)):
+    if speculation:
+        options["speculative-config"] = json.dumps(speculation)
+    if side.role != "ours" and (graphs := _graph_limits(side)):
         options["compilation-config"] = json.dumps(graphs)
     arguments = [f"--{name}={value}" for name, value in options.items()]
     if suite.synthetic:
         arguments += ["--load-format=dummy", "--skip-tokenizer-init"]
-    memory = shape.engine_bytes(cache_bytes, requests, step_tokens, depth)
-    return Side(suite, role, depth, (*arguments, *suite.engine_arguments), memory)
+    memory = shape.engine_bytes(cache_bytes, requests, step_tokens, side.depth)
+    return replace(side, arguments=(*arguments, *suite.engine_arguments), memory_bytes=memory)
 
 
-def _drafter(suite: Suite, depth: int) -> dict[str, Any]:
-    config: dict[str, Any] = {"method": suite.method, "num_speculative_tokens": depth}
-    if suite.drafter is not None:
-        config["model"] = suite.drafter
+def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> dict[str, Any]:
+    suite = side.suite
+    if not side.depth:
+        # Left to itself, the plugin drafts with a checkpoint's own MTP head.
+        return {"method": "none"} if side.role == "ours" and suite.method == "mtp" else {}
+    config: dict[str, Any] = {
+        "method": "auto" if side.auto else suite.method,
+        "num_speculative_tokens": side.depth,
+        "model": suite.drafter,
+    }
     if suite.synthetic:
         config["rejection_sample_method"] = "synthetic"
-        config["synthetic_acceptance_rates"] = suite.acceptance[:depth]
+        config["synthetic_acceptance_rates"] = side.acceptance
         if suite.drafter is not None:
             # A dummy drafter would borrow the target's head, which is far larger than its own.
             # An MTP head does so with real weights too.
             config["draft_load_config"] = {"load_format": "auto"}
-    return config
+    lean = side.variant in ("lean", "all")
+    if side.auto or side.variant:
+        config |= {"lean_drafter": lean, "lookup": side.variant in ("lookup", "all")}
+    # `auto` gets no tuning, and the lean drafter brings its own.
+    if side.role != "default" and not side.auto and not lean:
+        config["use_local_argmax_reduction"] = True
+        # An EAGLE-3 drafter has its own head. Ascend has no fp8.
+        if suite.method != "eagle3" and device == "cuda":
+            config["draft_lm_head_quantization"] = "fp8"
+    if side.role != "default":
+        config |= draft_options
+    return {key: value for key, value in config.items() if value is not None}
 
 
-def _graph_limits(suite: Suite, depth: int) -> dict[str, Any]:
+def _graph_limits(side: Side) -> dict[str, Any]:
+    suite = side.suite
     limits: dict[str, Any] = {}
-    if depth:
+    if side.role == "tuned" and side.depth:
         # Stock's own grid, which it would cut off at 512 tokens, and no padding at any load.
         most = max(suite.loads)
         grid = (1, 2, 4, *range(8, most, 8), *suite.loads)

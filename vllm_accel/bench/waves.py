@@ -30,9 +30,17 @@ def pack(sides: Sequence[Side], memory_bytes: int, max_engines: int) -> list[lis
                 f"{memory_bytes / GIB:.1f} GiB can be used. Lower --loads or --depths, leave it "
                 "out with --skip, or overrule the estimate with --memory."
             )
+    deepest = {side.suite.name: side.depth for side in sides if side.role == "tuned"}
+
+    def rivalry(side: Side) -> Hashable:
+        # The start-up of `auto` is held against that of any fixed k.
+        depth = deepest.get(side.suite.name) if side.auto else side.depth
+        return side.suite.name, depth, side.role == "default", side.variant
+
     keys: list[Callable[[Side], Hashable]] = [
         lambda side: side.suite.name,
-        lambda side: (side.suite.name, side.depth, side.role == "default"),
+        rivalry,
+        lambda side: side.auto,
         lambda side: side.label,
     ]
     number = 1

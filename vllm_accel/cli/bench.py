@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from vllm_accel.errors import AccelError
-from vllm_accel.simulator import environment
 
 # Llama-3.1-8B with EAGLE-3, as reported in vLLM issue 20780.
 _ACCEPTANCE = "0.79,0.57,0.43,0.29,0.24,0.14,0.08"
@@ -48,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **many,
     )
     patterns: dict[str, Any] = {"action": "extend", "default": [], "type": lambda s: s.split(",")}
-    add("--sides", metavar="GLOB,..", help="only these, as in 'ours-*,pair/stock-k3'", **patterns)
+    add("--sides", metavar="GLOB,..", help="only these, as in '*-k3,pair/stock-plain'", **patterns)
+    add("--add", metavar="GLOB,..", help="these too, as in 'ours-auto-lean'", **patterns)
+    add("--swing", metavar="GLOB,..", help="also time these under a swinging load", **patterns)
     add("--skip", metavar="GLOB,..", help="all but these", **patterns)
     add(
         "--draft-options",
@@ -70,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("shapes").add_argument
     add("--turns", type=_count, default=2, metavar="N", help="turns for each cell (2)")
     add("--seconds", type=_positive, default=1.0, metavar="S", help="the least a turn takes (1)")
+    add("--phase-seconds", type=_positive, default=3.0, metavar="S", help="of a swing (3)")
     add("--acceptance", type=_rates, default=_ACCEPTANCE, metavar="R,..", help=_ACCEPTANCE)
 
     add = parser.add_argument_group("limits").add_argument
@@ -112,8 +114,9 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
     from vllm_accel.bench.drafts import write_random_head
     from vllm_accel.bench.session import Session
     from vllm_accel.bench.table import render
+    from vllm_accel.simulator import control
 
-    device = Device(kind, simulated=str(environment.HERE / "site") in sys.path)
+    device = Device(kind, simulated=control.is_active())
     memory = args.memory * GIB if args.memory else _USABLE_SHARE * device.free_bytes()
     waves = pack(sides, int(memory), max_engines)
     output = _make_output(args)
@@ -121,7 +124,13 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
     for folder, shape in heads.items():
         write_random_head(shape, folder)
     settings = Settings(
-        kind, args.turns, args.seconds, args.start_timeout, args.timeout, args.tie_margin
+        device=kind,
+        turns=args.turns,
+        seconds=args.seconds,
+        phase_seconds=args.phase_seconds,
+        start_timeout=args.start_timeout,
+        timeout=args.timeout,
+        tie_margin=args.tie_margin,
     )
     session = Session(sides, device, settings, output, scratch)
     session.run_waves(waves)

@@ -14,7 +14,8 @@ from types import SimpleNamespace
 
 OURS = os.environ["VLLM_PLUGINS"] == "accel"
 FLAGS = dict(flag[2:].partition("=")[::2] for flag in sys.argv[1:] if flag.startswith("--"))
-DEPTH = json.loads(FLAGS.get("speculative-config", "{}")).get("num_speculative_tokens", 0)
+SPECULATION = json.loads(FLAGS.get("speculative-config", '{"method": "none"}'))
+DEPTH = SPECULATION.get("num_speculative_tokens", 0)
 NAME = f"{os.environ['VLLM_PLUGINS']}-{DEPTH}"
 FAULT = json.loads(os.getenv("FAKE_FAULTS", "{}")).get(NAME)
 
@@ -48,18 +49,18 @@ class EngineArgs:
     add_cli_args = from_cli_args = staticmethod(lambda value: value)
 
 
-class LLM:
+class LLMEngine:
     model_config = SimpleNamespace(get_vocab_size=lambda: 1000, max_model_len=512)
 
     @classmethod
-    def from_engine_args(cls, _):
+    def from_engine_args(cls, arguments, usage, stat_loggers):
         start()
-        llm = cls()
-        time.perf_counter = lambda: llm.now
-        return llm
+        engine = cls(stat_loggers[0](None, 0))
+        time.perf_counter = lambda: engine.now
+        return engine
 
-    def __init__(self):
-        self.llm_engine, self.waiting, self.running = self, [], []
+    def __init__(self, logger):
+        self.logger, self.waiting, self.running = logger, [], []
         self.now = self.rounds = self.prefills = 0
 
     def add_request(self, name, prompt, params):
@@ -76,7 +77,10 @@ class LLM:
     def step(self):
         if FAULT == "stall" and len(self.running) > 1 and self.rounds > 100:
             time.sleep(600)
-        counts = [1 + DEPTH // 2] * len(self.running)
+        depth = (5 if len(self.running) == 1 else 1) if SPECULATION["method"] == "auto" else DEPTH
+        stats = SimpleNamespace(num_draft_tokens=depth * len(self.running))
+        self.logger.record(SimpleNamespace(spec_decoding_stats=stats if depth else None))
+        counts = [1 + depth // 2] * len(self.running)
         if self.waiting:
             self.running += self.waiting[:4]
             self.waiting = self.waiting[4:]

@@ -1,0 +1,1 @@
+StatLoggerBase = object

@@ -1,0 +1,52 @@
+"""The stock sides of the built-in suites, on vLLM's real config, cache planner and scheduler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vllm_accel.bench.suites import DEFAULT_LOADS
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def sides():
+    suites = ["pair", "llama-8b", "qwen3.5-9b", "--depths=7", "--sides=stock-*"]
+    options = ["--engine-args=qwen3.5-9b=--gdn-prefill-backend triton"]
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("hollow_gpu.py"), *suites, *options],
+        env=os.environ | {"VLLM_PLUGINS": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    lines = (line.partition("RESULT ")[2] for line in done.stdout.splitlines())
+    return {side["side"]: side for side in map(json.loads, filter(None, lines))}
+
+
+@pytest.mark.parametrize("suite", ["pair", "llama-8b", "qwen3.5-9b"])
+def test_tuned_stock_has_a_graph_for_each_load(sides, suite):
+    side = sides[f"{suite}/stock-k7"]
+    assert set(DEFAULT_LOADS[suite]) <= set(side["decode_graphs"])
+    assert side["graph_tokens"] >= 8 * max(DEFAULT_LOADS[suite])
+
+
+def test_stock_keeps_its_prefill_graphs_on_the_pair(sides):
+    assert {side["graph_tokens"] for name, side in sides.items() if "pair" in name} == {512}
+
+
+@pytest.mark.parametrize("suite", ["llama-8b", "qwen3.5-9b"])
+@pytest.mark.parametrize(("name", "length"), [("plain", 1), ("default", 2.79), ("k7", 3.54)])
+def test_cache_holds_every_load_at_like_contexts(sides, suite, name, length):
+    side = sides[f"{suite}/stock-{name}"]
+    assert [cell["load"] for cell in side["cells"]] == list(DEFAULT_LOADS[suite])
+    for cell in side["cells"]:
+        assert cell["held"] and cell["rounds"] > 40
+        assert list(cell["depths"]) == [str(side["depth"])]
+        assert cell["context"] == pytest.approx(197, abs=12)
+    assert side["cells"][-1]["acceptance"] == pytest.approx(length, rel=0.05)
