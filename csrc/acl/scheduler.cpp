@@ -46,7 +46,9 @@ bool can_step(const Stream* stream) {
 
 void step(Lock& lock, Stream* stream) {
   const Task task = *stream->queue.front();
-  if (task.kind == Task::kKernel) {
+  if (task.kind != Task::kKernel) {
+    if (task.run) task.run();
+  } else if (kernel_fault.empty()) {  // after a fault, kernels would run on garbage and hide it
     // A kernel takes the GIL, whose holder may be waiting for our lock.
     runner = std::this_thread::get_id();
     lock.unlock();
@@ -54,8 +56,6 @@ void step(Lock& lock, Stream* stream) {
     lock.lock();
     runner = {};
     changed.notify_all();
-  } else if (task.run) {
-    task.run();
   }
   stream->queue.pop_front();
 }

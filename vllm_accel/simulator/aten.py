@@ -39,27 +39,32 @@ def register() -> None:
             continue
         op = getattr(getattr(torch.ops.aten, base, None), overload or "default", None)
         if op is not None and not op.is_view and torch.Tag.inplace_view not in op.tags:
-            _library.impl(name, own.get(name) or DeviceOperator(op, _FASTER.get(name)), "PrivateUse1")
+            _library.impl(
+                name, own.get(name) or DeviceOperator(op, _FASTER.get(name)), "PrivateUse1"
+            )
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     to, from_ = (alias(tensor) if on_npu(tensor) else tensor for tensor in (target, source))
+    devices = {tensor.get_device() for tensor in (target, source) if on_npu(tensor)}
+    device = min(devices)
     host = next((tensor for tensor in (target, source) if not on_npu(tensor)), None)
-    if host is None:
-        runtime.launch("aten::copy_", lambda: to.copy_(from_))
-    elif non_blocking and host.is_pinned():
+    if host is None and len(devices) == 1:
+        runtime.launch("aten::copy_", lambda: to.copy_(from_), device)
+    elif non_blocking and host is not None and host.is_pinned():
         # Pinned memory is read or written when the stream gets there, and not before.
-        runtime.launch("aten::copy_", lambda: to.copy_(from_), is_copy=True)
+        runtime.launch("aten::copy_", lambda: to.copy_(from_), device, is_copy=True)
     elif non_blocking and host is source and not torch.npu.is_current_stream_capturing():
         staged = source.clone()
-        runtime.launch("aten::copy_", lambda: to.copy_(staged), is_copy=True)
+        runtime.launch("aten::copy_", lambda: to.copy_(staged), device, is_copy=True)
     else:
-        runtime.wait_for_stream()
+        for device in devices:
+            runtime.wait_for_stream(device)
         with torch.inference_mode():
             to.copy_(from_)
     return target
 
 
 def _item(tensor: torch.Tensor) -> object:
-    runtime.wait_for_stream()
+    runtime.wait_for_stream(tensor.get_device())
     return alias(tensor).item()

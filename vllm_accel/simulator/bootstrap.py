@@ -1,8 +1,12 @@
 """Sets up a simulated process, a step at a time as it imports torch, torch_npu and Triton."""
 
 import ctypes
+import functools
+import os
 import sys
 import warnings
+
+from vllm_accel.simulator import environment
 
 # torch's set of allocator option names: AcceleratorAllocatorConfig::getMutableKeys().
 _CLAIMED_OPTIONS = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
@@ -38,6 +42,12 @@ def after_torch() -> None:
         import torch_npu  # noqa: F401
 
 
+def after_registry_manager() -> None:
+    """torch_npu would look for CANN's folders, and complain on the command's standard output."""
+    manager = sys.modules["torch_npu._init.registry.registry_manager"]
+    manager._cann_package_check = lambda: None  # type: ignore[attr-defined]
+
+
 def after_torch_npu() -> None:
     """Puts CPU kernels in place of the ones that would call CANN."""
     from vllm_accel.simulator import aten, operators
@@ -52,3 +62,11 @@ def after_triton() -> None:
     from vllm_accel.simulator import triton_launch
 
     triton_launch.install()
+
+
+def after_vllm_envs() -> None:
+    """vLLM warns of each variable that starts with VLLM_ and is not in its table."""
+    known = sys.modules["vllm.envs"].environment_variables
+    for name in os.environ:
+        if name.startswith(environment.PREFIX):
+            known[name] = functools.partial(os.getenv, name)

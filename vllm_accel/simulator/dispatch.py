@@ -4,6 +4,7 @@ At launch the operator checks its arguments, allocates its results on the device
 kernel. Shapes come from the operator's own meta kernel, so nothing needs the data yet.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outp
 class _Plan:
     """What is the same for all calls whose arguments have the same description."""
 
+    device: int | None  # None: the current one
     waits: bool  # the host reads device data first
     results: Any = None  # meta tensors, in the structure that the operator returns
     on_host: bool = False  # the shapes of the results depend on the data
@@ -58,16 +60,22 @@ class DeviceOperator:
         self._plans: dict[Hashable, _Plan] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        key = describe(args), tuple(kwargs), describe(list(kwargs.values()))
+        key = (
+            describe(args),
+            tuple(kwargs),
+            describe(list(kwargs.values())),
+            torch.get_default_dtype(),
+        )
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(args, kwargs)
+        device = torch.npu.current_device() if plan.device is None else plan.device
         if plan.waits:
-            runtime.wait_for_stream()
+            runtime.wait_for_stream(device)
         if plan.on_host:
-            return self._run_on_host(args, kwargs)
+            return self._run_on_host(args, kwargs, device)
         if self._outs and plan.results is not None:
             outs = tensors_in([kwargs[name] for name in self._outs])
             for out, wanted in zip(outs, tensors_in(plan.results), strict=True):
@@ -76,16 +84,16 @@ class DeviceOperator:
 
         kernel = self._bind(args, kwargs)
         if not self._allocates:
-            runtime.launch(self._name, kernel)
+            runtime.launch(self._name, kernel, device)
             return self._written_arguments(args, kwargs)
-        results = _map(_allocate, plan.results)
+        results = _map(functools.partial(_allocate, device), plan.results)
         targets = [alias(tensor) for tensor in tensors_in(results)]
 
         def compute_and_store() -> None:
             for target, value in zip(targets, tensors_in(kernel()), strict=True):
                 target.copy_(value)
 
-        runtime.launch(self._name, compute_and_store)
+        runtime.launch(self._name, compute_and_store, device)
         return results
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
@@ -108,27 +116,35 @@ class DeviceOperator:
                     raise SimulatorError(
                         f"{self._name}: `{name}` is on {tensor.device}, and must be on the NPU."
                     )
+        device = self._device_of([*args, *kwargs.values()])
         if self._check:
             self._check(*args, **kwargs)
         if not self._allocates and not self._outs:
-            return _Plan(waits)
+            return _Plan(device, waits)
         try:
             results = self._op(*to_meta(args), **{k: to_meta(v) for k, v in kwargs.items()})
         except RuntimeError as error:
             if isinstance(error, NotImplementedError) or _DATA_DEPENDENT & set(self._op.tags):
-                return _Plan(waits=True, on_host=True)
+                return _Plan(device, waits=True, on_host=True)
             raise
         for tensor in tensors_in(results):
             check_dtype(tensor.dtype)
-        return _Plan(waits, results)
+        return _Plan(device, waits, results)
 
-    def _run_on_host(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _device_of(self, arguments: list[Any]) -> int | None:
+        devices = {tensor.device.index for tensor in tensors_in(arguments) if on_npu(tensor)}
+        if len(devices) > 1:
+            raise SimulatorError(f"{self._name}: its arguments are on NPUs {sorted(devices)}.")
+        named = (value.index for value in arguments if isinstance(value, torch.device))
+        return next(named, min(devices, default=None))
+
+    def _run_on_host(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: int) -> Any:
         # Fresh `out` tensors, because an alias cannot be resized.
         outs = {name: torch.empty(0, dtype=kwargs[name].dtype, device="cpu") for name in self._outs}
         with torch.inference_mode():
             results = self._bind(args, kwargs | outs)()
         if not self._outs:
-            return _map(lambda tensor: tensor.to("npu"), results)
+            return _map(lambda tensor: tensor.to(f"npu:{device}"), results)
         for name, value in zip(self._outs, tensors_in(results), strict=True):
             kwargs[name].resize_(value.shape).copy_(value)
         return self._written_arguments(args, kwargs)
@@ -144,8 +160,8 @@ class DeviceOperator:
         return dict(zip(self._names, args, strict=False)) | kwargs
 
 
-def _allocate(meta: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="npu")
+def _allocate(device: int, meta: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=f"npu:{device}")
 
 
 def _map(function: Callable[[torch.Tensor], torch.Tensor], results: Any) -> Any:

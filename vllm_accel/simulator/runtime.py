@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable
 
@@ -38,10 +39,12 @@ class Settings(ctypes.Structure):
 
 _kernels: dict[int, tuple[str, Callable[[], object]]] = {}
 _ids = itertools.count()
+_interruptions: list[BaseException] = []  # raised inside a kernel by a signal's handler
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64)
 def _run_kernel(kernel_id: int) -> None:
+    """Nothing can be raised through C, so the next launch or host wait reports a failure."""
     name, kernel = _kernels[kernel_id]
     try:
         # The kernel runs on whichever thread happens to wait, and must not see that thread's modes.
@@ -53,7 +56,10 @@ def _run_kernel(kernel_id: int) -> None:
             kernel()
     except SimulatorError as error:
         acl.simKernelFailed(str(error).encode())
-    except BaseException:  # nothing can be raised through C; the next launch or wait reports it
+    except (KeyboardInterrupt, SystemExit) as interruption:
+        _interruptions.append(interruption)
+        acl.simKernelFailed(f"{name} was interrupted by {interruption!r}".encode())
+    except Exception:
         acl.simKernelFailed(f"{name} failed on the device:\n{traceback.format_exc()}".encode())
 
 
@@ -79,21 +85,21 @@ def _load() -> ctypes.CDLL:
 acl = _load()
 
 
-def launch(name: str, kernel: Callable[[], object], *, is_copy: bool = False) -> None:
-    """Puts `kernel` on the current stream, to be run now or later, or at each replay."""
+def launch(name: str, kernel: Callable[[], object], device: int, *, is_copy: bool = False) -> None:
+    """Puts `kernel` on the device's current stream, to be run now or later, or at each replay."""
     kernel_id = next(_ids)
     _kernels[kernel_id] = name, kernel
-    import torch_npu  # not at the top: it can load only once this module has
-
-    stream = torch_npu._C._npu_getCurrentRawStream(torch_npu._C._npu_getDevice())
+    stream = sys.modules["torch_npu"]._C._npu_getCurrentRawStream(device)
     status = acl.simLaunch(stream, kernel_id, is_copy)
     message = acl.aclGetRecentErrMsg().decode() if status else None
     while (retired := acl.simTakeRetiredKernel()) >= 0:
         del _kernels[retired]
+    if _interruptions:
+        raise _interruptions.pop()
     if message is not None:
         raise SimulatorError(message)
 
 
-def wait_for_stream() -> None:
+def wait_for_stream(device: int) -> None:
     """A host wait that an operator hides, such as `.item()`. It is counted like any other."""
-    torch.npu.current_stream().synchronize()
+    torch.npu.current_stream(device).synchronize()

@@ -81,7 +81,7 @@ def to_meta(value: Any) -> Any:
 def describe(value: Any) -> Hashable:
     """Everything about an argument that the shapes and dtypes of the results can depend on."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.stride(), value.is_cpu
+        return value.dtype, value.shape, value.stride(), value.get_device()
     if isinstance(value, list | tuple):
         return tuple(map(describe, value))
     return type(value), None if isinstance(value, torch.Generator) else value

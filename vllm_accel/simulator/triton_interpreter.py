@@ -14,6 +14,7 @@ from triton.runtime.interpreter import TensorHandle
 from vllm_accel.simulator.errors import SimulatorError
 
 _stock_numpy_dtype = functools.cache(interpreter._get_np_dtype)
+_stock_sum = interpreter.ReduceOps.sum
 
 
 class _Builder(interpreter.InterpreterBuilder):
@@ -58,6 +59,13 @@ def _to_bf16(handle: TensorHandle) -> TensorHandle:
     return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
 
+def _sum(reduction: Any, operand: tl.tensor) -> tl.tensor:
+    if not operand.dtype.is_bf16():
+        return _stock_sum(reduction, operand)
+    semantic = interpreter.interpreter_semantic
+    return semantic.cast(_stock_sum(reduction, semantic.cast(operand, tl.float32)), tl.bfloat16)
+
+
 def _numpy_dtype(dtype: tl.dtype) -> np.dtype:
     scalar = dtype.scalar
     return np.dtype(np.uint64) if scalar.is_ptr() else _stock_numpy_dtype(scalar)
@@ -66,6 +74,7 @@ def _numpy_dtype(dtype: tl.dtype) -> np.dtype:
 def install() -> None:
     interpreter.ASTTransformer.visit_For = _visit_for
     interpreter.InterpretedFunction.__call__ = _call_device_function
+    interpreter.ReduceOps.sum = _sum
     interpreter._get_np_dtype = _numpy_dtype
     # The semantic layer holds the builder, so the object has to stay the same one.
     builder = interpreter.interpreter_builder

@@ -27,7 +27,7 @@ def install() -> None:
 
 def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     # Not at the top: Triton may be imported before torch, or by it.
-    import torch  # noqa: F401
+    import torch
 
     from vllm_accel.simulator import runtime
 
@@ -60,7 +60,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
                 builder.set_grid_idx(*index)
                 function(**frozen)
 
-    runtime.launch(name, run_grid)
+    runtime.launch(name, run_grid, torch.npu.current_device())
 
 
 @functools.cache

@@ -1,28 +1,47 @@
 """Reference kernels for torch_npu's fused operators, behind their real schemas."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from vllm_accel.simulator.dispatch import DeviceOperator
+from vllm_accel.simulator.errors import SimulatorError
 from vllm_accel.simulator.operators import attention, cache, layers, sampling
+
+_REFERENCES: dict[str, tuple[Callable[..., object], Callable[..., None]]] = {
+    "npu_add_rms_norm": (layers.add_rms_norm, layers.check_add_rms_norm),
+    "npu_mrope": (layers.mrope, layers.check_mrope),
+    "npu_rms_norm": (layers.rms_norm, layers.check_rms_norm),
+    "npu_rotary_mul": (layers.rotary_mul, layers.check_rotary_mul),
+    "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),
+    "npu_swiglu": (layers.swiglu, layers.check_swiglu),
+    "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p),
+}
+# These take other lengths on every call, so they check and launch for themselves.
+_ATTENTION: dict[str, Callable[..., object]] = {
+    "npu_fused_infer_attention_score": attention.attend,
+    "npu_fused_infer_attention_score.out": attention.attend_out,
+    "_npu_fused_infer_attention_score_get_max_workspace": attention.get_max_workspace,
+}
+# Operators with these words in their names describe memory, and torch_npu itself calls them.
+_BOOKKEEPING = ("format", "storage", "data_ptr")
 
 _library = torch.library.Library("npu", "IMPL")
 
 
 def register() -> None:
-    for name, compute, check in (
-        ("npu_rms_norm", layers.rms_norm, layers.check_rms_norm),
-        ("npu_add_rms_norm", layers.add_rms_norm, layers.check_add_rms_norm),
-        ("npu_mrope", layers.mrope, layers.check_mrope),
-        ("npu_rotary_mul", layers.rotary_mul, layers.check_rotary_mul),
-        ("npu_swiglu", layers.swiglu, layers.check_swiglu),
-        ("npu_scatter_pa_kv_cache", cache.scatter, cache.check_scatter),
-        ("npu_top_k_top_p", sampling.top_k_top_p, sampling.check_top_k_top_p),
-    ):
-        op = getattr(torch.ops.npu, name).default
-        _library.impl(name, DeviceOperator(op, compute, check), "PrivateUse1")
-    for name, kernel in (
-        ("npu_fused_infer_attention_score", attention.attend),
-        ("npu_fused_infer_attention_score.out", attention.attend_out),
-        ("_npu_fused_infer_attention_score_get_max_workspace", attention.get_max_workspace),
-    ):
-        _library.impl(name, kernel, "PrivateUse1")
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
+        namespace, _, name = qualified.partition("::")
+        if namespace == "npu" and not any(word in name for word in _BOOKKEEPING):
+            _library.impl(name, _kernel_for(name), "PrivateUse1")
+
+
+def _kernel_for(name: str) -> Callable[..., object]:
+    if name in _REFERENCES:
+        return DeviceOperator(getattr(torch.ops.npu, name).default, *_REFERENCES[name])
+    return _ATTENTION.get(name) or functools.partial(_refuse, name)
+
+
+def _refuse(name: str, /, *args: object, **kwargs: object) -> None:
+    raise SimulatorError(f"{name} is not simulated. Add it to vllm_accel/simulator/operators.")

@@ -46,7 +46,7 @@ def attend_out(
         scratch = alias(workspace).view(-1).view(torch.uint8)[:needed]
     frozen = dataclasses.replace(call, **{name: freeze(v) for name, v in vars(call).items()})
     kernel = functools.partial(_kernel, frozen, query_lengths, kv_lengths, alias(output), scratch)
-    runtime.launch("npu_fused_infer_attention_score", kernel)
+    runtime.launch("npu_fused_infer_attention_score", kernel, output.get_device())
     return output, log_sum_exp
 
 

@@ -14,7 +14,9 @@ _HERE = os.path.dirname(__file__)
 _HOOKS = {
     "torch": "after_torch",
     "torch_npu": "after_torch_npu",
+    "torch_npu._init.registry.registry_manager": "after_registry_manager",
     "triton": "after_triton",
+    "vllm.envs": "after_vllm_envs",
 }
 
 
