@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -15,9 +16,13 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 )
 
 from vllm_accel.compilation.manager import GraphContext
+from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import StepCounters, logger
+from vllm_accel.options import SpeculationOptions
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 from vllm_accel.worker.v2.spec_decode.graph_modes import EAGER, DraftGraphModes, draft_graph_modes
+from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
+from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 
 
 class AccelSpeculator(TargetDependentARSpeculator):
@@ -34,6 +39,46 @@ class AccelSpeculator(TargetDependentARSpeculator):
         super().__init__(vllm_config, device)
         self.context = context
         self.counters = counters
+        self.lookup: Lookup | None = None
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        if self.lookup is not None:
+            self.lookup.add_request(req_index)
+
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, torch.Tensor],
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        *args: Any,
+        num_speculative_tokens: int | None = None,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        depth = num_speculative_tokens
+        if depth is None:
+            depth = self.num_speculative_steps
+        drafts: torch.Tensor = super().propose(
+            input_batch,
+            attn_metadata,
+            slot_mappings,
+            last_hidden_states,
+            aux_hidden_states,
+            num_sampled,
+            num_rejected,
+            *args,
+            num_speculative_tokens=depth,
+            **kwargs,
+        )
+        if self.lookup is not None:
+            # Unlike the batch's, the speculator's own slots are -1 in a dummy run.
+            step = Drafted(self.idx_mapping, num_sampled, num_rejected, drafts, depth)
+            self.lookup.revise(step, self.temperature, self.draft_logits)
+        return drafts
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
@@ -116,3 +161,15 @@ REPLACEMENTS: dict[type, type[AccelSpeculator]] = {
     EagleSpeculator: AccelEagleSpeculator,
     MTPSpeculator: AccelMTPSpeculator,
 }
+
+
+def refuse_foreign_speculator(speculator: object, config: VllmConfig) -> None:
+    """The lean drafter and lookup are parts of our speculators, and no other would run them."""
+    options = SpeculationOptions.of(config)
+    asked = [name for name in ("lean_drafter", "lookup") if getattr(options, name)]
+    if asked and not isinstance(speculator, AccelSpeculator):
+        off = ", ".join(f'"{name}": false' for name in asked)
+        raise AccelError(
+            f"{' and '.join(asked)} cannot run with {type(speculator).__name__}, only with an "
+            f"EAGLE, EAGLE-3 or single-module MTP head. Set {off} in --speculative-config."
+        )

@@ -1,0 +1,165 @@
+"""Chooses between the head and the spans that were found, and learns from the verdicts.
+
+A span is trusted when its score reaches the request's bar. The first trusted span that disagrees
+with the head supplies that draft and all later ones, since the head's rest on its own.
+"""
+
+import torch
+from vllm.triton_utils import tl, triton
+
+from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
+from vllm_accel.worker.v2.spec_decode.lookup.search import MAX_NEAR, MAX_SPLITS, POSITIONS
+
+# Points for each token of the unbroken run, for each match near it, and for the oldest run of
+# that length going on with the same token. docs/lookup.md says how they were chosen.
+RUN_POINTS, NEAR_POINTS, AGREEMENT_POINTS = tl.constexpr(4), tl.constexpr(2), tl.constexpr(6)
+FIRST_BAR = tl.constexpr(11)
+# The bar moves when the first draft came from the wrong source. It rises faster than it
+# falls, so that a strong head soon loses little.
+RISE, FALL = tl.constexpr(2), tl.constexpr(1)
+
+# The columns of a request's record, which starts as zeros.
+BAR_SHIFT = tl.constexpr(0)
+RIVAL = tl.constexpr(1)  # the first draft of the source that was passed over
+REGRET = tl.constexpr(2)  # how the bar moves if the reply goes on with that token
+FROM_HEAD = tl.constexpr(3)  # how many of the pending drafts are the head's
+DEPTH = tl.constexpr(4)  # how many drafts are pending
+RECORD_SIZE = tl.constexpr(5)
+
+
+@triton.jit
+def _settle(  # type: ignore[no-untyped-def]
+    record_ptr, counts_ptr, first_new_token, num_sampled, num_rejected
+):
+    """Count the verdict on the pending drafts. Returns the bar's new shift."""
+    verified = tl.minimum(num_sampled + num_rejected - 1, tl.load(record_ptr + DEPTH))
+    accepted = tl.minimum(num_sampled - 1, verified)
+    from_head = tl.load(record_ptr + FROM_HEAD)
+    columns = tl.arange(0, 4)
+    both = tl.where((columns == 0) | (columns == 2), verified, accepted)
+    heads = tl.minimum(both, from_head)
+    added = tl.where(columns < 2, heads, both - heads)
+    tl.store(counts_ptr + columns, tl.load(counts_ptr + columns) + added.to(tl.int64))
+    regretted = first_new_token == tl.load(record_ptr + RIVAL)
+    return tl.load(record_ptr + BAR_SHIFT) + tl.where(regretted, tl.load(record_ptr + REGRET), 0)
+
+
+@triton.jit
+def _pick(values, index):  # type: ignore[no-untyped-def]
+    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == index, values, 0), axis=0)
+
+
+@triton.jit(do_not_specialize=["depth", "splits"])
+def _choose_kernel(  # type: ignore[no-untyped-def]
+    slots_ptr,  # [rows]
+    num_sampled_ptr,  # [rows]
+    num_rejected_ptr,  # [rows]
+    drafts_ptr,  # [rows, k]
+    history_ptr,  # [max_num_reqs, width]
+    lengths_ptr,  # [max_num_reqs]
+    keys_ptr,  # [rows, splits, 2, STEPS]
+    records_ptr,  # [max_num_reqs, RECORD_SIZE]
+    counts_ptr,  # [max_num_reqs, head or lookup, verified or accepted]
+    copied_ptr,  # [rows, STEPS]
+    k,
+    width,
+    vocab_size,
+    depth,
+    splits,
+    STEPS: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    row = tl.program_id(0)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    num_sampled = tl.load(num_sampled_ptr + row).to(tl.int32)
+    steps = tl.arange(0, STEPS)
+    copied = tl.zeros([STEPS], tl.int32)
+    if (slot >= 0) & (num_sampled > 0):
+        history_ptr += slot * width
+        record_ptr = records_ptr + slot * RECORD_SIZE
+        drafts_ptr += row * k
+        length = tl.minimum(tl.load(lengths_ptr + slot), width)
+        shift = _settle(
+            record_ptr,
+            counts_ptr + slot * 4,
+            tl.load(history_ptr + length - num_sampled),
+            num_sampled,
+            tl.load(num_rejected_ptr + row).to(tl.int32),
+        )
+
+        parts = tl.arange(0, SPLITS)[:, None]
+        keys_ptr += row * splits * 2 * STEPS
+        offsets = parts * 2 * STEPS + steps[None, :]
+        best = tl.max(tl.load(keys_ptr + offsets, mask=parts < splits, other=0), axis=0)
+        oldest = tl.max(tl.load(keys_ptr + STEPS + offsets, mask=parts < splits, other=0), axis=0)
+        found = best > 0
+        rank, sources = best // POSITIONS, best % POSITIONS
+        tokens = tl.load(history_ptr + sources)
+        oldest_tokens = tl.load(
+            history_ptr + tl.where(found, POSITIONS - 1 - oldest % POSITIONS, 0)
+        )
+        score = rank // (MAX_NEAR + 1) * RUN_POINTS + rank % (MAX_NEAR + 1) * NEAR_POINTS
+        score += tl.where(tokens == oldest_tokens, AGREEMENT_POINTS, 0)
+        trusted = found & (score >= FIRST_BAR + shift)
+
+        heads = tl.load(drafts_ptr + steps, mask=steps < depth, other=0).to(tl.int32)
+        disputed = found & (tokens != heads)
+        from_head = tl.min(tl.where(trusted & disputed, steps, depth), axis=0)
+        copied = (trusted | (steps >= from_head)).to(tl.int32)
+        if from_head < depth:
+            # A span that reaches the end of the history goes on into the drafts themselves.
+            source = _pick(sources, from_head)
+            at = source + tl.maximum(steps - from_head, 0) % (length + from_head - source)
+            span = tl.where(
+                at < length,
+                tl.load(history_ptr + tl.minimum(at, length - 1)),
+                tl.load(drafts_ptr + tl.maximum(at - length, 0)).to(tl.int32),
+            )
+            span = tl.where((span >= 0) & (span < vocab_size), span, _pick(tokens, from_head))
+            drafts = tl.where(steps < from_head, heads, span)
+            tl.store(drafts_ptr + steps, drafts.to(tl.int64), mask=steps < depth)
+
+        taken = from_head == 0
+        tl.store(record_ptr + BAR_SHIFT, shift)
+        tl.store(record_ptr + RIVAL, _pick(tl.where(taken, heads, tokens), 0))
+        tl.store(
+            record_ptr + REGRET, _pick(disputed.to(tl.int32), 0) * tl.where(taken, RISE, -FALL)
+        )
+        tl.store(record_ptr + FROM_HEAD, from_head)
+        tl.store(record_ptr + DEPTH, depth)
+    tl.store(copied_ptr + row * STEPS + steps, copied)
+
+
+class Chooser:
+    def __init__(self, max_num_reqs: int, k: int, device: torch.device) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(max_num_reqs, *shape, dtype=dtype, device=device)
+
+        self.records = zeros(RECORD_SIZE.value)
+        # By slot, so that no two programs add to one count. They outlive the slot's requests.
+        self.counts = zeros(2, 2, dtype=torch.int64)
+        # By row: the drafts that a span decided, even where the head said the same.
+        self.copied = zeros(triton.next_power_of_2(k))
+
+    def __call__(self, step: Drafted, history: History, keys: torch.Tensor, splits: int) -> None:
+        rows, k = step.drafts.shape
+        _choose_kernel[(rows,)](
+            step.slots,
+            step.num_sampled,
+            step.num_rejected,
+            step.drafts,
+            history.tokens,
+            history.lengths,
+            keys,
+            self.records,
+            self.counts,
+            self.copied,
+            k,
+            history.tokens.shape[1],
+            history.vocab_size,
+            step.depth,
+            splits,
+            STEPS=self.copied.shape[1],
+            SPLITS=MAX_SPLITS,
+            num_warps=1,
+        )

@@ -1,0 +1,79 @@
+"""Revises the head's finished drafts, in two launches that a graph can capture."""
+
+import torch
+from vllm.utils.mem_utils import format_gib
+from vllm.v1.worker.gpu import buffer_utils
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.states import RequestState
+
+from vllm_accel.errors import AccelError
+from vllm_accel.observability.counters import logger
+from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
+from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
+from vllm_accel.worker.v2.spec_decode.lookup.proposals import make_certain
+from vllm_accel.worker.v2.spec_decode.lookup.search import POSITIONS, new_keys, search
+
+# vLLM gives every slot room for max_model_len tokens, which can come to gigabytes.
+MAX_SHARE_OF_DEVICE = 0.01
+_TURN_OFF = 'Add "lookup": false to --speculative-config.'
+
+
+class Lookup:
+    def __init__(self, history: History, k: int) -> None:
+        self._history = history
+        max_num_reqs, device = len(history.lengths), history.lengths.device
+        self._keys = new_keys(max_num_reqs, k, device)
+        self._chooser = Chooser(max_num_reqs, k, device)
+
+    def revise(
+        self, step: Drafted, temperature: torch.Tensor, logits: DraftLogitsCache | None
+    ) -> None:
+        """Call it after every step, at depth 0 too: that may verify the last drafts."""
+        splits = search(step, self._history, self._keys)
+        self._chooser(step, self._history, self._keys, splits)
+        if logits is not None and step.depth:
+            make_certain(step, self._chooser.copied, temperature, logits)
+
+    def add_request(self, slot: int) -> None:
+        self._chooser.records[slot].zero_()
+
+    def clear_counts(self) -> None:
+        self._chooser.counts.zero_()
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """Drafts that were verified, and those accepted, by source. It waits for the device."""
+        totals = self._chooser.counts.cpu().sum(0).tolist()
+        return {
+            source: {"drafts": drafts, "accepted": accepted}
+            for source, (drafts, accepted) in zip(("head", "lookup"), totals, strict=True)
+        }
+
+
+def build_lookup(speculator: DraftModelSpeculator, states: RequestState) -> Lookup:
+    """Call it before any request is added, and before the KV cache is sized."""
+    if speculator.draft_watermarker is not None:
+        raise AccelError(f"lookup would leave the tokens that it drafts unwatermarked. {_TURN_OFF}")
+    if states.max_model_len > POSITIONS.value:
+        raise AccelError(
+            f"lookup needs a --max-model-len of {POSITIONS.value} or less. {_TURN_OFF}"
+        )
+    _move_history_to_device(states)
+    vocab_size = min(states.vocab_size, speculator.vocab_size)
+    history = History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
+    return Lookup(history, states.num_speculative_steps)
+
+
+def _move_history_to_device(states: RequestState) -> None:
+    """On CUDA vLLM keeps it in pinned host memory, where every search would cross the bus."""
+    tokens = states.all_token_ids.gpu
+    if not buffer_utils.is_uva_available():
+        return
+    if tokens.nbytes > MAX_SHARE_OF_DEVICE * torch.accelerator.get_memory_info()[1]:
+        logger.info(
+            "vllm_accel: lookup reads the requests' tokens from host memory, since they would "
+            "take %s GiB of the device's. Lower --max-num-seqs or --max-model-len to speed it up.",
+            format_gib(tokens.nbytes),
+        )
+        return
+    states.all_token_ids = buffer_utils.StagedWriteTensor(tokens.shape, tokens.dtype, states.device)
