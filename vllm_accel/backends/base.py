@@ -14,6 +14,8 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
 
+    from vllm_accel.backends.low_precision import LowPrecisionMatmul
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -79,6 +81,14 @@ class DeviceBackend(ABC):
         For a uniform decode batch, such a builder's `build` depends on the host for
         nothing but the batch's shape, and never waits for the device.
         """
+
+    @abstractmethod
+    def low_precision_matmul(self) -> type["LowPrecisionMatmul"]:
+        """How the lean drafter stores and multiplies its weights."""
+
+    def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
+        """The builders whose metadata for the first draft decode step holds for the later ones."""
+        return ()
 
 
 def current_backend() -> DeviceBackend:

@@ -1,6 +1,7 @@
 """NVIDIA GPUs."""
 
 from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
+from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
 
 class CudaBackend(DeviceBackend):
@@ -20,3 +21,14 @@ class CudaBackend(DeviceBackend):
             TritonAttentionMetadataBuilder,
             GDNAttentionMetadataBuilder,
         )
+
+    def low_precision_matmul(self) -> type[LowPrecisionMatmul]:
+        from vllm_accel.backends.cuda.marlin import MarlinMatmul
+
+        return MarlinMatmul
+
+    def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
+        from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+
+        # Its update only plans how many ways to split each sequence, and any plan is correct.
+        return (FlashAttentionMetadataBuilder,)

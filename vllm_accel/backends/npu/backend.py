@@ -5,6 +5,8 @@ import torch_npu
 
 from vllm_accel import compat
 from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
+from vllm_accel.backends.low_precision import LowPrecisionMatmul
+from vllm_accel.backends.npu.int8 import Int8Matmul
 from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphResources
 
 
@@ -23,6 +25,7 @@ class NpuBackend(DeviceBackend):
         compat.alias_cuda_to_npu()
         compat.copy_instead_of_uva()
         compat.weak_refs_from_torch_npu()
+        compat.finalize_before_torch_npu_exits()
         compat.fuse_transformers_rotary(layers.rotate_query_and_key)
 
     def open_device(self, index: int) -> torch.device:
@@ -37,3 +40,6 @@ class NpuBackend(DeviceBackend):
         from vllm_accel.backends.npu.attention import NpuMetadataBuilder
 
         return (NpuMetadataBuilder,)
+
+    def low_precision_matmul(self) -> type[LowPrecisionMatmul]:
+        return Int8Matmul

@@ -7,7 +7,7 @@ import torch
 
 from vllm_accel.simulator.dispatch import DeviceOperator
 from vllm_accel.simulator.errors import SimulatorError
-from vllm_accel.simulator.operators import attention, cache, layers, sampling
+from vllm_accel.simulator.operators import attention, cache, layers, quantised, sampling
 
 _REFERENCES: dict[str, tuple[Callable[..., object], Callable[..., None]]] = {
     "npu_add_rms_norm": (layers.add_rms_norm, layers.check_add_rms_norm),
@@ -17,6 +17,7 @@ _REFERENCES: dict[str, tuple[Callable[..., object], Callable[..., None]]] = {
     "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),
     "npu_swiglu": (layers.swiglu, layers.check_swiglu),
     "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p),
+    "npu_weight_quant_batchmatmul": (quantised.matmul, quantised.check_matmul),
 }
 # These take other lengths on every call, so they check and launch for themselves.
 _ATTENTION: dict[str, Callable[..., object]] = {

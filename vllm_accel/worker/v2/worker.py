@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
@@ -15,9 +14,7 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_accel.backends.base import current_backend
-
-# vLLM configures only the loggers under its own name.
-logger = init_logger(f"vllm.{__name__}")
+from vllm_accel.observability.counters import logger
 
 
 class AccelWorker(Worker):
@@ -72,7 +69,7 @@ class AccelWorker(Worker):
         self.peak_activation_memory += graph_bytes
         self.available_kv_cache_memory_bytes -= graph_bytes
         if graph_bytes:
-            logger.info("Graphs take %s GiB of the KV cache's memory.", format_gib(graph_bytes))
+            logger.info("vllm_accel: graphs take %s GiB of that", format_gib(graph_bytes))
         return available - graph_bytes
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -80,6 +77,11 @@ class AccelWorker(Worker):
         if not self.vllm_config.is_mm_encoder_only:
             self.model_runner.finish_warm_up()
         return times
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        if self._weight_update_is_draft:  # vLLM tells the runner of the target's updates only
+            self.model_runner.refresh_lean_drafter()
 
     def accel_report(self) -> dict[str, Any]:
         """What ran from graphs and what did not. Call it through `collective_rpc`."""

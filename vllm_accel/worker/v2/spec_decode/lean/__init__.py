@@ -1,0 +1,1 @@
+"""The lean drafter: low-precision copies of the drafter's weights, and fewer kernels a step."""

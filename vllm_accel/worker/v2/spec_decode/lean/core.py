@@ -1,0 +1,41 @@
+"""Ranks a vocabulary, so that the head can score its frequent core and skip the rest.
+
+No corpus is at hand. But a tokenizer learns the frequent strings of a script first, so within
+one script a low id is a frequent token. Across scripts ids say nothing: Chinese often starts
+past 100,000. So every script gets a share of the core.
+"""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+# A script's share grows with its number of tokens to this power. Below 1, because a script
+# with few tokens uses each more often.
+_SHARE_POWER = 0.75
+
+
+def rank_tokens(vocab_size: int, texts: Iterable[str], special: Iterable[int]) -> np.ndarray:
+    """A rank for each id, lower for those more worth scoring. `texts` starts at id 0."""
+    # An id with no text comes last.
+    ranks = np.arange(vocab_size, 2 * vocab_size, dtype=np.float64)
+    scripts, always = defaultdict(list), [token for token in special if token < vocab_size]
+    for token, text in zip(range(vocab_size), texts, strict=False):
+        # SentencePiece puts its letters, digits and punctuation at the very end.
+        if text.isascii() and len(text.strip()) <= 1:
+            always.append(token)
+        else:
+            scripts[_script(text)].append(token)
+    for tokens in scripts.values():
+        ranks[tokens] = np.arange(len(tokens)) / len(tokens) ** _SHARE_POWER
+    ranks[always] = -1
+    return ranks
+
+
+def _script(text: str) -> str:
+    """Such as ASCII, LATIN (with accents), CJK or CYRILLIC."""
+    if text.isascii():
+        return "ASCII"
+    letter = next((char for char in text if char.isalpha() and not char.isascii()), None)
+    return "SYMBOL" if letter is None else unicodedata.name(letter, "").partition(" ")[0]

@@ -1,0 +1,176 @@
+"""Low-precision stand-ins for the drafter's head. The head itself is only ever read."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+from vllm.utils.math_utils import cdiv, round_up
+
+from vllm_accel.backends.low_precision import LowPrecisionMatmul
+from vllm_accel.worker.v2.spec_decode.lean import kernels
+from vllm_accel.worker.v2.spec_decode.lean.own_tokens import OwnTokens
+
+# A head up to this size is scored whole. EAGLE-3's was cut down by its trainer, who had data.
+SMALL_VOCABULARY = 32_768
+CORE_SHARE = 1 / 4
+# A copy is padded to a multiple of this many rows, by repeating some.
+_TILE = 128
+
+
+class Shard:
+    """This rank's rows of a drafter's head, and the tokens that they stand for."""
+
+    def __init__(self, drafter: nn.Module, vocab_size: int) -> None:
+        self._drafter = drafter
+        self.head: VocabParallelEmbedding = drafter.lm_head
+        self.vocab_size = vocab_size
+
+    def all_tokens(self) -> torch.Tensor:
+        """The token of every row, on any rank. EAGLE-3 keeps them as offsets."""
+        rows = torch.arange(self.head.org_vocab_size, device=self.head.weight.device)
+        offsets = getattr(self._drafter, "draft_id_to_target_id", None)
+        return rows if offsets is None else rows + offsets
+
+    def tokens(self) -> torch.Tensor:
+        span = self.head.shard_indices
+        return self.all_tokens()[span.org_vocab_start_index : span.org_vocab_end_index].int()
+
+    def gather(self, local: torch.Tensor) -> torch.Tensor:
+        if self.head.tp_size == 1:
+            return local
+        return tensor_model_parallel_all_gather(local.contiguous())
+
+    def widen(self, local: torch.Tensor, all_tokens: torch.Tensor) -> torch.Tensor:
+        """Logits for the whole vocabulary, from those of this rank's rows."""
+        logits = self.gather(local[:, : len(self.head.weight)])[:, : len(all_tokens)]
+        if getattr(self._drafter, "draft_id_to_target_id", None) is None:
+            return logits
+        wide = logits.new_full((len(logits), self.vocab_size), float("-inf"))
+        return wide.index_copy_(1, all_tokens, logits)
+
+
+def head_refusal(
+    drafter: nn.Module, hidden_size: int, vocab_size: int, matmul: type[LowPrecisionMatmul]
+) -> str | None:
+    """Why the drafter must keep its own head, if it must. Every rank gives the same answer."""
+    head = getattr(drafter, "lm_head", None)
+    if not isinstance(head, VocabParallelEmbedding) or head.embedding_dim != hidden_size:
+        return "it is no plain lm_head"
+    if not isinstance(head.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
+        return "it is quantised already"
+    if head.org_vocab_size <= len(head.weight) * (head.tp_size - 1):
+        return "a rank holds none of its rows"
+    if refusal := matmul.refusal(_TILE, hidden_size, head.weight.dtype):
+        return refusal
+    # States of three sizes, so that a norm, a bias and a soft cap each show.
+    states = torch.randn(3, hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
+    states *= torch.tensor([[1 / 16], [4], [256]], device="cpu")
+    states = states.to(head.weight.device, head.weight.dtype)
+    shard = Shard(drafter, vocab_size)
+    plain = shard.widen(nn.functional.linear(states, head.weight), shard.all_tokens())
+    if not _alike(plain.float().cpu(), drafter.compute_logits(states).float().cpu()):
+        return "the model's logits are more than its matmul"
+    return None
+
+
+def _alike(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    if not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return False
+    ours, theirs = ours.nan_to_num(0, 0, 0), theirs.nan_to_num(0, 0, 0)
+    return bool(((ours - theirs).norm(dim=1) <= 0.02 * ours.norm(dim=1)).all())
+
+
+class SamplingHead:
+    """All logits, for drafts that are sampled.
+
+    The verifier is given these very logits, so their errors cannot bias the reply.
+    """
+
+    def __init__(self, shard: Shard, matmul: type[LowPrecisionMatmul]) -> None:
+        self._shard = shard
+        self._all_tokens = shard.all_tokens()
+        self._matmul = matmul(self._padded_weight())
+
+    def __str__(self) -> str:
+        return f"all {len(self._all_tokens)} rows"
+
+    def _padded_weight(self) -> torch.Tensor:
+        weight = self._shard.head.weight
+        padding = -len(weight) % _TILE
+        return nn.functional.pad(weight, (0, 0, 0, padding)) if padding else weight
+
+    def refresh(self) -> None:
+        self._all_tokens.copy_(self._shard.all_tokens())
+        self._matmul.load(self._padded_weight())
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._shard.widen(self._matmul(hidden), self._all_tokens)
+
+
+class GreedyHead:
+    """The best token among a frequent core and the request's own.
+
+    The core is scored roughly. The best of each block of it, and the request's own tokens,
+    are then scored exactly, from the head's own rows.
+    """
+
+    def __init__(
+        self,
+        shard: Shard,
+        matmul: type[LowPrecisionMatmul],
+        max_num_reqs: int,
+        rank_vocabulary: Callable[[], np.ndarray],
+    ) -> None:
+        self._shard = shard
+        weight, total = shard.head.weight, shard.head.org_vocab_size
+        wanted = total if total <= SMALL_VOCABULARY else int(total * CORE_SHARE)
+        # The frequent tokens may all lie on one rank, so each has room for the whole core.
+        self._size = min(wanted, len(weight))
+        self.own: OwnTokens | None = None
+        self._ranks = np.arange(shard.vocab_size)
+        if wanted < min(total, len(weight)):
+            self.own = OwnTokens(max_num_reqs, shard.vocab_size, weight.device)
+            self._ranks = rank_vocabulary()
+        self._tokens = shard.tokens()
+        self._core = self._choose_core()
+        self._matmul = matmul(weight[self._core.flatten()])
+
+    def __str__(self) -> str:
+        if self.own is None:
+            return f"all {self._shard.head.org_vocab_size} rows"
+        return f"{self._size} of {len(self._shard.head.weight)} rows and each request's own"
+
+    def _choose_core(self) -> torch.Tensor:
+        """Head rows [blocks, block], dealt in turn so that rivals seldom share a block."""
+        tokens = self._tokens.cpu().numpy()
+        rows = np.argsort(self._ranks[tokens], kind="stable").astype(np.int32)
+        if self.own is not None:
+            self.own.watch(tokens[rows[self._size :]], rows[self._size :])
+        blocks = cdiv(self._size, kernels.BLOCK)
+        dealt = np.resize(rows[: self._size], (round_up(cdiv(self._size, blocks), _TILE), blocks))
+        return torch.tensor(dealt.T.copy(), device=self._tokens.device)
+
+    def refresh(self) -> None:
+        self._tokens.copy_(self._shard.tokens())
+        self._core.copy_(self._choose_core())
+        self._matmul.load(self._shard.head.weight[self._core.flatten()])
+
+    def nominate(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        """(score, token) pairs from every rank, for `kernels.elect` or `advance`."""
+        nominees = kernels.nominate(
+            self._matmul(hidden),
+            self._core,
+            self._tokens,
+            self._shard.head.weight,
+            hidden,
+            slots,
+            None if self.own is None else self.own.table,
+        )
+        return self._shard.gather(nominees)

@@ -1,0 +1,130 @@
+"""Turns the head's rough logits into draft tokens, and those into the next step's inputs."""
+
+import torch
+from vllm.triton_utils import tl, triton
+
+# Each block of this many rough logits nominates its best for an exact score.
+BLOCK = 2048
+# A request's own tokens are scored by this many programs for each such block.
+_OWN_PROGRAMS = 2
+
+
+@triton.jit
+def _exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
+    total = tl.zeros((CHUNK,), tl.float32)
+    for start in tl.static_range(0, WIDTH, CHUNK):
+        columns = start + tl.arange(0, CHUNK)
+        weight = tl.load(weight_ptr + columns, mask=columns < WIDTH, other=0.0)
+        hidden = tl.load(hidden_ptr + columns, mask=columns < WIDTH, other=0.0)
+        total += weight.to(tl.float32) * hidden.to(tl.float32)
+    return tl.sum(total, axis=0)
+
+
+@triton.jit
+def _nominate_kernel(  # type: ignore[no-untyped-def]
+    nominees_ptr,  # [rows, programs, 2] an exact score, and its token
+    rough_ptr,  # [rows, NUM_BLOCKS * BLOCK]
+    core_ptr,  # [NUM_BLOCKS * BLOCK] the head row behind each rough logit
+    tokens_ptr,  # [head rows] the token of each
+    weight_ptr,  # [head rows, WIDTH]
+    weight_stride,
+    hidden_ptr,  # [rows, WIDTH]
+    hidden_stride,
+    slots_ptr,  # [rows]
+    own_ptr,  # [max_num_reqs, 1 + CAPACITY] a count, then head rows
+    CAPACITY: tl.constexpr,
+    NUM_BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PADDED_BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
+    row, program, programs = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    hidden_ptr += row * hidden_stride
+    best_score = tl.full((), float("-inf"), tl.float32)
+    best = tl.full((), 0, tl.int32)
+    if program < NUM_BLOCKS:
+        columns = tl.arange(0, PADDED_BLOCK)
+        rough_ptr += (row * NUM_BLOCKS + program) * BLOCK
+        rough = tl.load(rough_ptr + columns, mask=columns < BLOCK, other=float("-inf"))
+        # A pad row may hold NaN, of which argmax can give any index.
+        column = tl.minimum(tl.argmax(rough.to(tl.float32), axis=0), BLOCK - 1)
+        best = tl.load(core_ptr + program * BLOCK + tl.maximum(column, 0))
+        best_score = _exact_score(
+            weight_ptr + best.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
+        )
+    elif CAPACITY > 0:
+        own_ptr += tl.maximum(tl.load(slots_ptr + row), 0) * (1 + CAPACITY)
+        count = tl.minimum(tl.load(own_ptr), CAPACITY)
+        for index in range(program - NUM_BLOCKS, count, programs - NUM_BLOCKS):
+            rival = tl.load(own_ptr + 1 + index)
+            score = _exact_score(
+                weight_ptr + rival.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
+            )
+            best = tl.where(score > best_score, rival, best)
+            best_score = tl.where(score > best_score, score, best_score)
+    nominees_ptr += (row * programs + program) * 2
+    tl.store(nominees_ptr, tl.where(best_score == best_score, best_score, float("-inf")))
+    # fp32 holds any id below 2**24, and lets one collective carry both.
+    tl.store(nominees_ptr + 1, tl.load(tokens_ptr + best).to(tl.float32))
+
+
+def nominate(
+    rough: torch.Tensor,
+    core: torch.Tensor,
+    tokens: torch.Tensor,
+    weight: torch.Tensor,
+    hidden: torch.Tensor,
+    slots: torch.Tensor,
+    own: torch.Tensor | None,
+) -> torch.Tensor:
+    """A few (score, token) pairs for each row, the best token among them.
+
+    `core` is [blocks, block], and `own` is the table of `OwnTokens`.
+    """
+    (rows, width), (blocks, block) = hidden.shape, core.shape
+    programs = blocks if own is None else blocks * (1 + _OWN_PROGRAMS)
+    nominees = torch.empty(rows, programs, 2, dtype=torch.float32, device=hidden.device)
+    _nominate_kernel[rows, programs](
+        nominees,
+        rough,
+        core,
+        tokens,
+        weight,
+        weight.stride(0),
+        hidden,
+        hidden.stride(0),
+        slots,
+        own,
+        CAPACITY=0 if own is None else own.shape[1] - 1,
+        NUM_BLOCKS=blocks,
+        BLOCK=block,
+        PADDED_BLOCK=triton.next_power_of_2(block),
+        WIDTH=width,
+        CHUNK=min(4096, triton.next_power_of_2(width)),
+    )
+    return nominees.flatten(1)
+
+
+@triton.jit
+def winner(nominees_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The token with the best score, and of equals the lowest."""
+    offsets = tl.arange(0, PADDED_COUNT)
+    scores = tl.load(nominees_ptr + 2 * offsets, mask=offsets < COUNT, other=float("-inf"))
+    tokens = tl.load(nominees_ptr + 2 * offsets + 1, mask=offsets < COUNT, other=2.0**24)
+    best = tl.min(tl.where(scores == tl.max(scores, axis=0), tokens, 2.0**24), axis=0)
+    return best.to(tl.int32)
+
+
+@triton.jit
+def _elect_kernel(tokens_ptr, nominees_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+    row = tl.program_id(0)
+    tl.store(tokens_ptr + row, winner(nominees_ptr + row * 2 * COUNT, COUNT, PADDED_COUNT))
+
+
+def elect(nominees: torch.Tensor) -> torch.Tensor:
+    """Each row's best token."""
+    rows, count = len(nominees), nominees.shape[1] // 2
+    tokens = torch.empty(rows, dtype=torch.int64, device=nominees.device)
+    _elect_kernel[(rows,)](tokens, nominees, count, triton.next_power_of_2(count))
+    return tokens

@@ -1,0 +1,59 @@
+"""Gives the drafter's own linear layers a low-precision copy of their weight."""
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+from vllm_accel.backends.low_precision import LowPrecisionMatmul
+
+# A router is tiny, and its errors send tokens to other experts.
+_ROUTERS = ("gate", "router")
+# These take in the target's hidden states. At 4 bits, `fc` alone loses more acceptance than all
+# other layers together.
+_INPUT_PROJECTIONS = ("fc", "eh_proj", "input_proj")
+
+
+class LeanLinearMethod(UnquantizedLinearMethod):
+    """The layer keeps its weight, so it loads and reloads as before, and prompts can use it."""
+
+    def __init__(self, matmul: LowPrecisionMatmul) -> None:
+        super().__init__()
+        self.matmul = matmul
+
+    def apply(
+        self, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        output = self.matmul(x.reshape(-1, x.shape[-1]), layer.weight)
+        output = output.view(*x.shape[:-1], output.shape[1])
+        return output if bias is None else output + bias
+
+
+def quantise_layers(
+    drafter: nn.Module, target: nn.Module, matmul: type[LowPrecisionMatmul]
+) -> dict[str, str | None]:
+    """For each linear layer, the reason that it was left alone, or None if it was not."""
+    layers = {name: m for name, m in drafter.named_modules() if isinstance(m, LinearBase)}
+    # Whoever quantised a drafter chose which of its layers to spare.
+    if not all(isinstance(m.quant_method, UnquantizedLinearMethod) for m in layers.values()):
+        return dict.fromkeys(layers, "the drafter is quantised already")
+    shared = {weight.untyped_storage().data_ptr() for weight in target.parameters()}
+    reasons: dict[str, str | None] = {}
+    for name, layer in layers.items():
+        weight, kind = layer.weight, name.rpartition(".")[2]
+        if weight.untyped_storage().data_ptr() in shared:
+            reasons[name] = "shared with the target"
+        elif kind in _ROUTERS:
+            reasons[name] = "a router"
+        elif type(layer.quant_method) is not UnquantizedLinearMethod or weight.dim() != 2:
+            reasons[name] = "it has its own kernel"
+        else:
+            reasons[name] = matmul.refusal(weight.shape[0], weight.shape[1], weight.dtype)
+        if reasons[name] is None:
+            layer.quant_method = LeanLinearMethod(matmul(weight, kind in _INPUT_PROJECTIONS))
+    return reasons
+
+
+def refresh_layers(drafter: nn.Module) -> None:
+    for layer in drafter.modules():
+        if isinstance(method := getattr(layer, "quant_method", None), LeanLinearMethod):
+            method.matmul.load(layer.weight)
