@@ -4,7 +4,9 @@ The entry point imports this module while vLLM is still being imported, so each 
 imports what it patches.
 """
 
+import atexit
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from copy import copy
@@ -141,8 +143,19 @@ def weak_refs_from_torch_npu() -> None:
 
 
 @cache
+def finalize_before_torch_npu_exits() -> None:
+    """Shut an engine down at exit while the NPU is still open.
+
+    An in-process engine ends in a `weakref.finalize`. Exit hooks run last to first, and
+    `weakref` registered its own before torch_npu did, whose hook closes the device and forgets
+    the process groups. This can go when vLLM registers its shutdown with `atexit`.
+    """
+    atexit.register(weakref.finalize._exitfunc)  # type: ignore[attr-defined]
+
+
+@cache
 def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
-    """Have Transformers' Llama and Qwen2 call `fused(q, k, cos, sin)` for NPU tensors.
+    """Have Transformers' Llama and Qwen models call `fused(q, k, cos, sin)` for NPU tensors.
 
     vLLM runs these models through Transformers, and swaps in its own norms and activations
     but leaves the rotary's ten small operators to a compiler. This can go when it swaps that.
@@ -150,13 +163,14 @@ def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
     import torch
     from transformers.models.llama import modeling_llama
     from transformers.models.qwen2 import modeling_qwen2
+    from transformers.models.qwen3 import modeling_qwen3
 
     def apply(stock: Callable[..., Any], q: Any, *others: Any) -> Any:
         # vLLM also traces the caller, with proxies for tensors.
         on_npu = isinstance(q, torch.Tensor) and q.device.type == "npu"
         return (fused if on_npu else stock)(q, *others)
 
-    for module in (modeling_llama, modeling_qwen2):
+    for module in (modeling_llama, modeling_qwen2, modeling_qwen3):
         module.apply_rotary_pos_emb = partial(apply, module.apply_rotary_pos_emb)  # type: ignore[attr-defined]
 
 

@@ -3,6 +3,7 @@
 Run these on an Ascend host, or under `vllm-accel simulate`.
 """
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -18,3 +19,20 @@ def backend():
     backend.set_up_process()
     backend.open_device(0)
     return backend
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the fused operators that have been called, in order."""
+    import torch_npu
+
+    names = []
+
+    def spy(name, operator, *args, **kwargs):
+        names.append(name)
+        return operator(*args, **kwargs)
+
+    for name in ("rms_norm", "add_rms_norm", "mrope", "rotary_mul", "swiglu"):
+        operator = getattr(torch_npu, f"npu_{name}")
+        monkeypatch.setattr(torch_npu, f"npu_{name}", partial(spy, name, operator))
+    return names

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch_npu
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -28,20 +27,6 @@ def config():
     torch.manual_seed(0)
     with set_current_vllm_config(config), config.kernel_config.ir_op_priority.set_priority():
         yield
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The names of the fused operators that have been called."""
-    names = []
-    for name in ("rms_norm", "add_rms_norm", "mrope", "rotary_mul", "swiglu"):
-
-        def spy(*args, _name=name, _operator=getattr(torch_npu, f"npu_{name}"), **kwargs):
-            names.append(_name)
-            return _operator(*args, **kwargs)
-
-        monkeypatch.setattr(torch_npu, f"npu_{name}", spy)
-    return names
 
 
 def randn(*shape):

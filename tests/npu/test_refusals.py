@@ -1,46 +1,18 @@
 """Each row of the table of refusals, reached through vLLM's own arguments."""
 
-import json
-import os
-from unittest.mock import patch
+from functools import partial
 
 import pytest
 import torch
-from transformers import AutoConfig
-from vllm import EngineArgs
 from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.model_executor.models import registry
 
+from tests.npu.configs import eagle, llama, make_config, model
 from vllm_accel.backends.npu.refusals import REFUSALS
 from vllm_accel.errors import AccelError
 
-SHAPE = {
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "max_position_embeddings": 512,
-    "dtype": "bfloat16",
-}
-HEAD = "the folder of a Llama-shaped head"
-EAGLE = {"method": "eagle", "model": HEAD, "num_speculative_tokens": 2}
-
-
-def model(model_type, architecture, **settings):
-    return {"model": {"model_type": model_type, "architectures": [architecture], **settings}}
-
-
-def llama(**settings):
-    return model("llama", "LlamaForCausalLM", **settings)
-
-
-def eagle(**settings):
-    return {"speculative_config": EAGLE | settings}
-
-
+MIXED_WINDOWS = model(
+    "qwen3", "Qwen3ForCausalLM", use_sliding_window=True, sliding_window=8, max_window_layers=2
+)
 # The refusal's name, what its message must quote, and the engine's arguments.
 CASES = [
     ("hybrid and recurrent models", "Qwen3Next", model("qwen3_next", "Qwen3NextForCausalLM")),
@@ -69,16 +41,20 @@ CASES = [
     ("this attention shape", "128 query heads", llama(num_attention_heads=128)),
     ("a quantised or converted KV cache", "fp8", {"kv_cache_dtype": "fp8"}),
     ("a quantised or converted KV cache", "fp8", eagle(kv_cache_dtype="fp8")),
+    ("windows in only some layers of vLLM's Qwen3", "Qwen3", MIXED_WINDOWS),
     ("this block size", "16", {"block_size": 16}),
     ("this context length", "300000", llama(max_position_embeddings=300_000)),
     ("this batch size", "5000", {"max_num_seqs": 5000, "max_num_batched_tokens": 8192}),
     ("this speculative method", "ngram", eagle(method="ngram", model=None, prompt_lookup_max=3)),
     ("this speculative method", "draft_model", eagle(method="draft_model")),
+    ("adaptive verification", "enable_adaptive", eagle(enable_adaptive_verification=True)),
     (
-        "this speculative option",
-        "parallel_drafting",
-        eagle(method="eagle3", parallel_drafting=True),
+        "an MTP head with a layer for each draft step",
+        "2 layers",
+        model("qwen2", "MiMoForCausalLM", num_nextn_predict_layers=2)
+        | eagle(method="mtp", model=None),
     ),
+    ("vLLM's profilers", "--profiler-config", {"profiler_config": {"profiler": "cuda"}}),
     ("several devices", "--tensor-parallel-size", {"tensor_parallel_size": 2}),
     ("several devices", "--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
     ("several devices", "--data-parallel-size", {"data_parallel_size": 2}),
@@ -101,30 +77,8 @@ CASES = [
 
 
 @pytest.fixture
-def configure(tmp_path, monkeypatch):
-    """Builds the engine's configuration, for folders that hold no weights."""
-    # vLLM would start a process, and import itself again, for each architecture.
-    monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
-
-    def save(name, settings):
-        config = AutoConfig.for_model(**SHAPE | settings)
-        (tmp_path / name).mkdir()
-        text = json.dumps(json.loads(config.to_json_string(use_diff=False)))
-        (tmp_path / name / "config.json").write_text(text)
-        return str(tmp_path / name)
-
-    def configure(model=None, env=(), speculative_config=None, **arguments):
-        if speculative_config and speculative_config.get("model") == HEAD:
-            speculative_config = speculative_config | {"model": save("head", llama()["model"])}
-        with patch.dict(os.environ, env):
-            return EngineArgs(
-                model=save("target", model or llama()["model"]),
-                speculative_config=speculative_config,
-                skip_tokenizer_init=True,
-                **arguments,
-            ).create_engine_config()
-
-    return configure
+def configure(tmp_path):
+    return partial(make_config, tmp_path)
 
 
 def test_every_refusal_has_a_case():
@@ -142,6 +96,7 @@ def test_refused_by_name(configure, name, quoted, arguments):
     [
         eagle(),
         eagle(method="eagle3"),
+        MIXED_WINDOWS | {"model_impl": "transformers"},
         model("qwen2", "Qwen2ForCausalLM") | {"dtype": "float16", "kv_cache_dtype": "float16"},
         model("qwen3", "Qwen3ForCausalLM", head_dim=256) | {"block_size": 128},
         model("qwen2", "MiMoForCausalLM", num_nextn_predict_layers=1)

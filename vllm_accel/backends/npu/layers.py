@@ -9,15 +9,24 @@ from torch import Tensor
 from vllm import ir
 from vllm.model_executor.layers.activation import SiluAndMul
 
+from vllm_accel.observability.counters import logger
+
 PROVIDER = "npu"
 # What `npu_mrope` asks of the head size and the rotary size, in 16-bit types.
 _ROTARY_ALIGNMENT = 32
 
 
+def _fits(fits: bool, layer: str) -> bool:
+    if not fits:
+        logger.warning_once("vllm_accel: %s does not fit its fused operator, and is slower", layer)
+    return fits
+
+
 def _is_plain_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> bool:
-    return weight is not None and weight.dtype == x.dtype and variance_size is None
+    plain = weight is not None and weight.dtype == x.dtype and variance_size is None
+    return _fits(plain, "a partial norm, or one with no weight of the model's dtype,")
 
 
 def _is_plain_add_norm(
@@ -39,7 +48,8 @@ def _is_plain_rotary(
     is_neox: bool,
 ) -> bool:
     aligned = head_size % _ROTARY_ALIGNMENT == cos_sin_cache.shape[-1] % _ROTARY_ALIGNMENT == 0
-    return is_neox and aligned and positions.dim() == 1
+    plain = is_neox and aligned and positions.dim() == 1
+    return _fits(plain, "an interleaved, unaligned or multi-axis rotary")
 
 
 @ir.ops.rms_norm.register_impl(PROVIDER, supports_args=_is_plain_norm)

@@ -68,7 +68,6 @@ def _speculative_keys(*names: str) -> Callable[["VllmConfig"], str]:
 
 def _other_family(model: "ModelConfig") -> str:
     known = DRAFT_ARCHITECTURES if model.runner_type == "draft" else ARCHITECTURES
-    # `architecture` would name vLLM's Transformers backend for Llama and Qwen2.
     return _unless(any(name in known for name in model.architectures), _join(model.architectures))
 
 
@@ -85,6 +84,18 @@ def _other_heads(model: "ModelConfig") -> str:
     )
 
 
+def _ignored_windows(model: "ModelConfig") -> str:
+    """vLLM's own Qwen3 gives such a model full attention in every layer, without a word."""
+    mixed = len(set(getattr(model.hf_text_config, "layer_types", None) or ())) > 1
+    return (
+        model.architecture
+        if mixed
+        and model.architecture == "Qwen3ForCausalLM"
+        and not model.using_transformers_backend()
+        else ""
+    )
+
+
 def _other_cache_dtype(config: "VllmConfig") -> str:
     spec = config.speculative_config
     plain = (None, "auto", str(config.model_config.dtype).removeprefix("torch."))
@@ -95,6 +106,11 @@ def _other_cache_dtype(config: "VllmConfig") -> str:
 def _other_method(config: "VllmConfig") -> str:
     spec = config.speculative_config
     return "" if spec is None else _unless(spec.method in SPECULATIVE_METHODS, spec.method)
+
+
+def _several_mtp_layers(config: "VllmConfig") -> str:
+    spec = config.speculative_config
+    return f"{spec.num_mtp_modules()} layers" if spec and spec.use_multi_module_mtp() else ""
 
 
 def _several_devices(config: "VllmConfig") -> str:
@@ -162,6 +178,11 @@ REFUSALS = (
         f"Use a model with head size 64, 128 or 256 and at most {MAX_HEADS_PER_KV_HEAD} query "
         "heads for each KV head.",
     ),
+    Refusal(
+        "windows in only some layers of vLLM's Qwen3",
+        _in_models(_ignored_windows),
+        "Pass --model-impl transformers.",
+    ),
     Refusal("a quantised or converted KV cache", _other_cache_dtype, "Pass --kv-cache-dtype auto."),
     Refusal(
         "this block size",
@@ -184,9 +205,14 @@ REFUSALS = (
     ),
     Refusal("this speculative method", _other_method, "Use eagle, eagle3 or mtp."),
     Refusal(
-        "this speculative option",
-        _speculative_keys("parallel_drafting", "enable_adaptive_verification"),
+        "adaptive verification",
+        _speculative_keys("enable_adaptive_verification"),
         "Take it out of --speculative-config.",
+    ),
+    Refusal(
+        "an MTP head with a layer for each draft step",
+        _several_mtp_layers,
+        "Set num_speculative_tokens to 1.",
     ),
     Refusal(
         "several devices",
@@ -239,6 +265,9 @@ REFUSALS = (
         "float64 sampling", lambda c: _flags(use_fp64_gumbel=c.model_config.use_fp64_gumbel), _DROP
     ),
     Refusal("watermarking", lambda c: _flags(watermark_config=c.watermark_config), _DROP),
+    Refusal(
+        "vLLM's profilers", lambda c: _flags(profiler_config=c.profiler_config.profiler), _DROP
+    ),
     Refusal("graphs with this launch mode", _blocks_capture, "Unset it, or pass --enforce-eager."),
 )
 

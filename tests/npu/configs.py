@@ -1,0 +1,57 @@
+"""Engine configurations for tiny models that have no weights on disk."""
+
+import os
+from unittest.mock import patch
+
+from transformers import AutoConfig
+from vllm import EngineArgs
+from vllm.model_executor.models import registry
+
+SHAPE = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "dtype": "bfloat16",
+}
+HEAD = "the folder of a Llama-shaped head"
+EAGLE = {"method": "eagle", "model": HEAD, "num_speculative_tokens": 2}
+
+
+def model(model_type, architecture, **settings):
+    return {"model": {"model_type": model_type, "architectures": [architecture], **settings}}
+
+
+def llama(**settings):
+    return model("llama", "LlamaForCausalLM", **settings)
+
+
+def eagle(**settings):
+    return {"speculative_config": EAGLE | settings}
+
+
+def make_config(folder, model=None, env=(), speculative_config=None, **arguments):
+    def save(name, settings):
+        (folder / name).mkdir()
+        AutoConfig.for_model(**SHAPE | settings).to_json_file(
+            folder / name / "config.json", use_diff=False
+        )
+        return str(folder / name)
+
+    if speculative_config and speculative_config.get("model") == HEAD:
+        speculative_config = speculative_config | {"model": save("head", llama()["model"])}
+    with (
+        patch.dict(os.environ, env),
+        # vLLM would start a process, and import itself again, for each architecture.
+        patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),
+    ):
+        return EngineArgs(
+            model=save("target", model or llama()["model"]),
+            speculative_config=speculative_config,
+            skip_tokenizer_init=True,
+            **arguments,
+        ).create_engine_config()
