@@ -100,7 +100,7 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         )
         score = rank // (MAX_NEAR + 1) * RUN_POINTS + rank % (MAX_NEAR + 1) * NEAR_POINTS
         score += tl.where(tokens == oldest_tokens, AGREEMENT_POINTS, 0)
-        trusted = found & (score >= FIRST_BAR + shift)
+        trusted = found & (score >= shift + FIRST_BAR)
 
         heads = tl.load(drafts_ptr + steps, mask=steps < depth, other=0).to(tl.int32)
         disputed = found & (tokens != heads)
