@@ -127,7 +127,6 @@ def counted_steps(host):
     host.before_step.append(lambda _step: readings.append(control.counters()))
     host.after_step.append(lambda _step: counts.append(control.counters() - readings.pop()))
     yield
-    host.notes["totals"] = control.counters()
 
 
 @contextmanager

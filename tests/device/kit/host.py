@@ -176,7 +176,7 @@ class _Watcher:
         return patch.multiple(runner, execute_model=execute_model, sample_tokens=sample_tokens)
 
     def _counts(self):
-        steps = self._host.report()["steps"]
+        steps = self._host.runner.counters.as_dict()["steps"]  # a whole report may wait
         return Counter({(role, mode): n for role in steps for mode, n in steps[role].items()})
 
     def _begin(self, scheduled):
