@@ -9,6 +9,8 @@ from unittest.mock import patch
 import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
+from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 from tests.ascend.sampling import sample_every_way
 from tests.ascend.toolchain import lower
@@ -70,6 +72,22 @@ def test_all_that_the_engines_launched_lowers(sampling_launches):
     for part in ("block_table", "input_batch", "speculator", "round.kernels"):
         assert part in modules, f"no engine in {log} launched a kernel of {part}"
     assert_all_lower([launch for launch in launches if launch not in sampling_launches])
+
+
+def test_a_grid_may_exceed_the_devices_limit(device):
+    rows, graph = 512, torch.npu.NPUGraph()  # 124,416 programs
+    logits = torch.zeros(1, VOCAB_SIZES[-1], device=device).expand(rows, -1)
+    zeros = torch.zeros(rows, dtype=torch.int64, device=device)
+    temperature = torch.ones(1, device=device)
+    with torch.npu.graph(graph):  # The simulator judges the launch, and need not run it.
+        tokens = gumbel_sample(logits, zeros, temperature, zeros, zeros, False, False)
+    assert tokens.shape == (rows,)
+
+
+def test_warm_up_compiles_no_top_k_kernel(device):
+    with recording() as launches:
+        topk_topp_triton._topk_topp.kernel.warmup(grid=(1,))
+    assert not launches
 
 
 def test_the_check_fails_each_kernel_that_we_replace(device, stock):
