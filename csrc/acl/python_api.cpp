@@ -1,4 +1,9 @@
 // What vllm_accel/simulator/runtime.py calls. None of this is part of CANN.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
 #include <unordered_set>
 
 #include "runtime.h"
@@ -64,6 +69,16 @@ ACL_API void simSetSettings(const Settings* in) {
   Lock lock = lock_runtime();
   settings = *in;
   if (!settings.lazy) run_all_ready(lock);
+}
+
+// Zeroes memory by giving whole pages back to the host, so a KV cache costs RAM only as it fills.
+ACL_API void simZero(char* start, size_t bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(start) % page);
+  const size_t body = (bytes - head) / page * page;
+  std::memset(start, 0, head);
+  if (madvise(start + head, body, MADV_DONTNEED) != 0) std::memset(start + head, 0, body);
+  std::memset(start + head + body, 0, bytes - head - body);
 }
 
 // A CUDA build of torch claims allocator option names as it loads, and torch_npu aborts if it

@@ -40,6 +40,12 @@ def test_results_follow_the_default_dtype():
         assert torch.ones(3, device="npu").dtype == dtype
 
 
+def test_zeroing_a_large_slice_stops_at_its_ends():
+    x = torch.ones(3 << 20, dtype=torch.uint8, device="npu")
+    x[5:-7].zero_()
+    assert x.cpu().nonzero().flatten().tolist() == [*range(5), *range(len(x) - 7, len(x))]
+
+
 def test_a_host_tensor_is_refused():
     with pytest.raises(SimulatorError, match="`other` is on cpu"):
         torch.ones(2, device="npu") + torch.ones(2)

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_accel.simulator import triton_speedups
 from vllm_accel.simulator.errors import SimulatorError
 from vllm_accel.simulator.tensors import alias
 
@@ -25,6 +26,23 @@ def in_bf16(wide, narrow, results, BLOCK: tl.constexpr):
     x, y = tl.load(wide + offsets).to(tl.bfloat16), tl.load(narrow + offsets)
     tl.store(results + offsets, tl.where(x < y, x * y, -x))
     tl.store(results + BLOCK, tl.sum(y))
+
+
+@triton.jit
+def draw(results, seed, start):
+    offsets = tl.arange(0, 64)
+    tl.store(results + offsets, tl.rand(seed, start + offsets))
+    tl.store(results + 64, tl.rand(seed, start))
+
+
+@pytest.mark.parametrize(("seed", "start"), [(0, 0), (-(2**40) - 3, 2**35 + 1)])
+def test_the_fast_philox_draws_what_tritons_own_does(monkeypatch, seed, start):
+    results = torch.empty(2, 65, device="npu")
+    draw[(1,)](results[0], seed, start)
+    torch.npu.synchronize()
+    monkeypatch.setattr(tl.random, "philox_impl", triton_speedups.stock_philox)
+    draw[(1,)](results[1], seed, start)
+    assert torch.equal(*results)
 
 
 def test_a_kernel_is_queued_captured_and_replayed(lazy):

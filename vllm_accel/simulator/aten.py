@@ -1,5 +1,8 @@
 """PyTorch's own operators on the simulated device: each one that torch_npu gives a kernel."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from vllm_accel.simulator import matmul, runtime
@@ -25,13 +28,21 @@ _KEPT = frozenset(
         "set_",
     }
 )
-_FASTER = {"mm": matmul.matmul, "matmul": matmul.matmul}
 
 _library = torch.library.Library("aten", "IMPL")
 
 
 def register() -> None:
-    own = {"copy_": _copy, "_local_scalar_dense": _item}
+    own: dict[str, Callable[..., object]] = {
+        "copy_": _copy,
+        "_local_scalar_dense": _item,
+        "zeros": _zeros,
+    }
+    cheaper: dict[str, Callable[..., object]] = {
+        "matmul": matmul.matmul,
+        "mm": matmul.matmul,
+        "zero_": _zero_memory,
+    }
     for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
         namespace, _, name = qualified.partition("::")
         base, _, overload = name.partition(".")
@@ -40,7 +51,7 @@ def register() -> None:
         op = getattr(getattr(torch.ops.aten, base, None), overload or "default", None)
         if op is not None and not op.is_view and torch.Tag.inplace_view not in op.tags:
             _library.impl(
-                name, own.get(name) or DeviceOperator(op, _FASTER.get(name)), "PrivateUse1"
+                name, own.get(name) or DeviceOperator(op, cheaper.get(name)), "PrivateUse1"
             )
 
 
@@ -68,3 +79,14 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
 def _item(tensor: torch.Tensor) -> object:
     runtime.wait_for_stream(tensor.get_device())
     return alias(tensor).item()
+
+
+def _zeros(size: list[int], **options: Any) -> torch.Tensor:
+    return torch.empty(size, **options).zero_()
+
+
+def _zero_memory(tensor: torch.Tensor) -> None:
+    if tensor.is_contiguous() and tensor.nbytes >= 1 << 20:
+        runtime.acl.simZero(tensor.data_ptr(), tensor.nbytes)
+    else:
+        tensor.zero_()

@@ -72,6 +72,7 @@ def _load() -> ctypes.CDLL:
     library = libraries["ascendcl"]
     library.aclGetRecentErrMsg.restype = ctypes.c_char_p
     library.simLaunch.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool]
+    library.simZero.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.simTakeRetiredKernel.restype = ctypes.c_int64
     library.simSetKernelRunner(_run_kernel)
     options = environment.Options.read(os.environ)

@@ -1,9 +1,6 @@
-"""Brings Triton's interpreter closer to its compiler, and makes it cheaper to call."""
+"""Brings Triton's interpreter closer to its compiler."""
 
 import ast
-import dataclasses
-import functools
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +10,6 @@ from triton.runtime.interpreter import TensorHandle
 
 from vllm_accel.simulator.errors import SimulatorError
 
-_stock_numpy_dtype = functools.cache(interpreter._get_np_dtype)
 _stock_sum = interpreter.ReduceOps.sum
 
 
@@ -66,31 +62,11 @@ def _sum(reduction: Any, operand: tl.tensor) -> tl.tensor:
     return semantic.cast(_stock_sum(reduction, semantic.cast(operand, tl.float32)), tl.bfloat16)
 
 
-def _numpy_dtype(dtype: tl.dtype) -> np.dtype:
-    scalar = dtype.scalar
-    return np.dtype(np.uint64) if scalar.is_ptr() else _stock_numpy_dtype(scalar)
-
-
 def install() -> None:
     interpreter.ASTTransformer.visit_For = _visit_for
-    interpreter.InterpretedFunction.__call__ = _call_device_function
     interpreter.ReduceOps.sum = _sum
-    interpreter._get_np_dtype = _numpy_dtype
     # The semantic layer holds the builder, so the object has to stay the same one.
-    builder = interpreter.interpreter_builder
-    builder.__class__ = _Builder
-    # These checks cost six operations for each one checked, and only report in debug mode.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-@functools.cache
-def prepare_language() -> None:
-    """Points `triton.language` at the interpreter once. Triton does so for every call."""
-    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-
-
-def _call_device_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function.rewrite()(*args, **kwargs)
+    interpreter.interpreter_builder.__class__ = _Builder
 
 
 def _visit_for(transformer: ast.NodeTransformer, loop: ast.For) -> ast.For:

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from vllm_accel.simulator import environment, triton_interpreter
+from vllm_accel.simulator import environment, triton_interpreter, triton_speedups
 from vllm_accel.simulator.errors import SimulatorError
 
 MAX_PROGRAMS = 65535
@@ -23,6 +23,7 @@ _logged: set[tuple[str, str]] = set()
 def install() -> None:
     interpreter.InterpretedFunction.run = _launch
     triton_interpreter.install()
+    triton_speedups.install()
 
 
 def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -52,7 +53,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
     function = kernel.rewrite()
 
     def run_grid() -> None:
-        triton_interpreter.prepare_language()
+        triton_speedups.prepare_language()
         builder = interpreter.interpreter_builder
         builder.set_grid_dim(*sizes)
         with np.errstate(all="ignore"):  # a device overflows and divides by zero in silence
