@@ -107,6 +107,15 @@ def test_it_notices_when_drafting_pays_again(requests, seed):
     assert machine.policy.depth > 0
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_stall_does_not_rule_a_depth_out(seed):
+    machine = Machine(seed)
+    for _ in range(5):
+        machine.policy.costs.observe(Load(1, 256), 5, 3 * dense_round(1, 5, 256))
+    machine.run(1, 1, GOOD)
+    assert machine.run(3, 1, GOOD)[0] >= 0.97 * machine.best(1, GOOD)
+
+
 def test_long_contexts_make_deeper_rounds_pay():
     def depth_at(context):
         return Machine(0).run(5, 200, GOOD, context)[1][-1]

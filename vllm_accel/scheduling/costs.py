@@ -5,6 +5,7 @@ context, recurrent state, expert routing, the scheduler. Live rounds measure tha
 """
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
@@ -15,6 +16,9 @@ CostTable = dict[int, list[tuple[int, float]]]
 
 # Live rounds count by the median of this many, which drops a stall of the host.
 WINDOW = 5
+# A longer stall can spoil a whole window, and a depth that looks dear is never run again. So a
+# depth measured n times is trusted for only TRUST ** n windows of other depths.
+TRUST = 6
 
 
 class Load(NamedTuple):
@@ -30,6 +34,8 @@ class Load(NamedTuple):
 @dataclass
 class _Cell:
     remainders: dict[int, float] = field(default_factory=dict)  # depth -> seconds a request
+    times_measured: Counter[int] = field(default_factory=Counter)
+    trusted_for: dict[int, int] = field(default_factory=dict)  # depth -> windows
     measured_depth: int | None = None
     window_depth: int | None = None
     window: list[float] = field(default_factory=list)
@@ -41,6 +47,21 @@ class _Cell:
         # More tokens never cost less, and fewer save at most their share.
         bounds = (cost * min(1, (depth + 1) / (d + 1)) for d, cost in self.remainders.items())
         return max(bounds, default=0.0)
+
+    def add(self, depth: int, measured: float) -> None:
+        if self.measured_depth == depth:
+            # Contexts grew or shrank, which every depth would feel. Charging it to this one
+            # alone would make the others look better and better.
+            drift = measured - self.remainders[depth]
+            self.remainders = {d: cost + drift for d, cost in self.remainders.items()}
+        else:
+            self.remainders[depth], self.measured_depth = measured, depth
+            self.times_measured[depth] += 1
+            self.trusted_for[depth] = TRUST ** self.times_measured[depth]
+        for other in self.remainders.keys() - {depth}:
+            self.trusted_for[other] -= 1
+            if not self.trusted_for[other]:
+                del self.remainders[other]
 
 
 def without_noise(table: CostTable) -> CostTable:
@@ -78,16 +99,9 @@ class CostModel:
         if cell.window_depth != depth:
             cell.window_depth, cell.window = depth, []
         cell.window.append((seconds - base) / load.requests)
-        if len(cell.window) < WINDOW:
-            return
-        measured, cell.window = median(cell.window), []
-        if cell.measured_depth == depth:
-            # Contexts grew or shrank, which every depth would feel. Charging it to this one
-            # alone would make the others look better and better.
-            drift = measured - cell.remainders[depth]
-            cell.remainders = {d: cost + drift for d, cost in cell.remainders.items()}
-        else:
-            cell.remainders[depth], cell.measured_depth = measured, depth
+        if len(cell.window) == WINDOW:
+            cell.add(depth, median(cell.window))
+            cell.window = []
 
     def _base(self, requests: int, depth: int) -> float | None:
         row = self._table.get(depth, [])

@@ -8,7 +8,7 @@ from vllm_accel.scheduling.costs import CostModel, CostTable, Load
 # Another depth must promise this much more, and more again while acceptance is uncertain.
 MARGIN, UNCERTAINTY = 0.01, 0.15
 # A depth is kept for this many steps, enough to measure it, unless it is clearly wrong.
-DWELL_STEPS, CLEAR_GAIN = 24, 0.15
+DWELL_STEPS, CLEAR_GAIN = 12, 0.15
 # Depth 0 learns nothing about acceptance, so now and then this many requests draft once.
 PROBE_DRAFTS = 16
 # Probes may cost this share of the time. Each also takes two steps out of the round graph.
