@@ -142,4 +142,5 @@ def test_graphs_hold_streams_and_kernels_until_they_are_destroyed(since):
     x.add_(1)
     counted = since()
     assert (counted.live_graphs, counted.live_streams) == (-2, -2)
-    assert len(runtime._kernels) == kernels
+    leaked = len(runtime._kernels) - kernels  # not in the assert: pytest would print freed memory
+    assert leaked == 0

@@ -100,7 +100,7 @@ def test_a_lazy_device_exposes_a_missing_wait_between_streams(lazy, waits):
     if waits:
         side.wait_stream(npu.current_stream())
     with npu.stream(side):
-        assert x.item() == int(waits)
+        assert (x + 0).item() == int(waits)
     npu.synchronize()
 
 

@@ -45,6 +45,22 @@ def test_the_fast_philox_draws_what_tritons_own_does(monkeypatch, seed, start):
     assert torch.equal(*results)
 
 
+@triton.jit
+def extremes(rows, results):
+    row = tl.load(rows + tl.program_id(0) * 4 + tl.arange(0, 4))
+    results += tl.program_id(0) * 3
+    tl.store(results, tl.argmax(row, 0))
+    tl.store(results + 1, tl.argmin(row, 0))
+    tl.store(results + 2, tl.max(row))
+
+
+def test_extremes_skip_nan_take_the_first_of_a_tie_and_survive_a_row_of_nan():
+    rows = torch.tensor([[torch.nan, 5, 5, 2], [torch.nan] * 4]).npu()
+    results = torch.empty(2, 3, device="npu")
+    extremes[(2,)](rows, results)
+    assert results.cpu().nan_to_num(-1).tolist() == [[1, 3, 5], [0, 0, -1]]
+
+
 def test_a_kernel_is_queued_captured_and_replayed(lazy):
     x = torch.zeros(8).npu()
     accumulate[lambda meta: (4 // meta["BLOCK"],)](x, 1.0, 2, BLOCK=2, num_warps=4)

@@ -11,6 +11,7 @@ from triton.runtime.interpreter import TensorHandle
 from vllm_accel.simulator.errors import SimulatorError
 
 _stock_sum = interpreter.ReduceOps.sum
+_stock_min_max = interpreter.ReduceOps.min_max
 
 
 class _Builder(interpreter.InterpreterBuilder):
@@ -62,9 +63,20 @@ def _sum(reduction: Any, operand: tl.tensor) -> tl.tensor:
     return semantic.cast(_stock_sum(reduction, semantic.cast(operand, tl.float32)), tl.bfloat16)
 
 
+def _min_max(reduction: Any, operand: tl.tensor, val_reduce_op: Any, idx_reduce_op: Any) -> Any:
+    """NumPy refuses a block that is all NaN, as a padding row may be. A device does not."""
+    best = np.fmax if val_reduce_op is np.nanmax else np.fmin
+
+    def first_best(data: np.ndarray, axis: int, keepdims: bool) -> np.ndarray:
+        return np.argmax(data == best.reduce(data, axis, keepdims=True), axis, keepdims=keepdims)
+
+    return _stock_min_max(reduction, operand, best.reduce, idx_reduce_op and first_best)
+
+
 def install() -> None:
     interpreter.ASTTransformer.visit_For = _visit_for
     interpreter.ReduceOps.sum = _sum
+    interpreter.ReduceOps.min_max = _min_max
     # The semantic layer holds the builder, so the object has to stay the same one.
     interpreter.interpreter_builder.__class__ = _Builder
 
