@@ -19,7 +19,7 @@ _host = None
 
 def prepare(log, environment):
     os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
     os.dup2(output, 1)
     os.dup2(output, 2)
     faulthandler.enable()
@@ -46,7 +46,7 @@ def run(asks, conditions):
 
 
 def stop():
-    _host.engine.engine_core.shutdown()
+    _host.core.model_executor.shutdown()
 
 
 def engine_prompt(ask):
