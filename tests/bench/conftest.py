@@ -7,7 +7,8 @@ TINY = {
     "model_type": "llama",
     "hidden_size": 128,
     "intermediate_size": 192,
-    "num_hidden_layers": 4,
+    # The fewest that give EAGLE-3 three different layers to read.
+    "num_hidden_layers": 7,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "vocab_size": 256,

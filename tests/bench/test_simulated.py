@@ -45,7 +45,9 @@ def test_bench_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
     accel = [sys.executable, "-m", "vllm_accel.cli.main"]
     options = [
         *("pair", tiny, f"--model={tiny}", f"--drafter={tmp_path / 'head'}", "--prompt-count=2"),
-        *("--depths=2", "--sides=ours-k2", "--loads=tiny=1,2", "--tokens=24", "--seconds=0.1"),
+        *("--depths=2", "--sides=pair/ours-k2,tiny/ours-auto", "--acceptance=.8,.5"),
+        *("--loads=tiny=1,2", "--tokens=20", "--seconds=0.1"),
+        "--engine-args=--max-num-batched-tokens=256",
         *("--max-engines=1", "--timeout=600", "--start-timeout=1200", "-o", tmp_path / "out"),
     ]
     done = subprocess.run(
@@ -65,6 +67,7 @@ def test_bench_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
     assert [len(reply.token_ids) for reply in served.replies] == [r.tokens for r in served.replies]
     assert len(served.replies) == 2 and served.cell(1).round_share > 0.5
     for cell in driven.cells:
-        assert list(cell.depths) == [2] and cell.round_share > 0.5
-        assert cell.acceptance == pytest.approx(2.36, abs=0.6)
+        imposed = sum([1, 1.8, 2.3][depth] * count for depth, count in cell.depths.items())
+        assert cell.acceptance == pytest.approx(imposed / cell.rounds, abs=0.6)
+        assert cell.round_share > 0.5
     assert driven.logged_graph_gib is not None

@@ -11,6 +11,15 @@ import pytest
 from vllm_accel.bench.suites import DEFAULT_LOADS
 
 ROOT = Path(__file__).parents[2]
+VARIABLES = {
+    "VLLM_PLUGINS": "",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # Qwen's modules need a real Triton, which vLLM keeps only if told that there is no GPU.
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+}
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +28,7 @@ def sides():
     options = ["--engine-args=qwen3.5-9b=--gdn-prefill-backend triton"]
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("hollow_gpu.py"), *suites, *options],
-        env=os.environ | {"VLLM_PLUGINS": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        env=os.environ | VARIABLES,
         cwd=ROOT,
         capture_output=True,
         text=True,

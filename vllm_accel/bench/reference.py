@@ -24,4 +24,4 @@ def score_replies(model: str, device: str, replies: Sequence[Reply]) -> None:
             logits = output.logits[0, -new:]  # [new, vocab]
             chosen = logits.gather(1, ids[-new:, None])[:, 0]
             gaps[key] = (logits.amax(dim=1) - chosen).max().item()
-        reply.gap = gaps[key]
+        reply.gap, reply.prompt_token_ids = gaps[key], []

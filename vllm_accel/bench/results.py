@@ -54,7 +54,7 @@ class Reply(BaseModel):
     tokens: int
     token_ids: list[int]
     # Kept only until the reply is checked.
-    prompt_token_ids: list[int] = Field(default=[], exclude=True)
+    prompt_token_ids: list[int] = []
     gap: float | None = None
 
 

@@ -83,7 +83,6 @@ class Session:
                 for engine in engines:
                     self._attempt(engine, engine.launch)
                 self._together(pool, engines, self._start)
-                self._say("Warming up")
                 self._together(pool, engines, lambda engine: engine.warm_up())
                 for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
                     self._measure(list(group))

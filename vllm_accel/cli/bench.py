@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=_positive, metavar="GIB", help="for a wave (what the device has free)")
     add("--max-engines", type=_count, metavar="N", help="in a wave (by cores and host memory)")
     add("--start-timeout", type=_positive, default=600, metavar="S", help="default: 600")
-    add("--timeout", type=_positive, default=60, metavar="S", help="for a reply or a turn (60)")
+    add("--timeout", type=_positive, default=120, metavar="S", help="for one answer (120)")
 
 
 def run(args: argparse.Namespace) -> int:
