@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch_npu
 
 from vllm_accel.simulator import matmul, runtime
 from vllm_accel.simulator.dispatch import DeviceOperator
@@ -65,7 +66,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     elif non_blocking and host is not None and host.is_pinned():
         # Pinned memory is read or written when the stream gets there, and not before.
         runtime.launch("aten::copy_", lambda: to.copy_(from_), device, is_copy=True)
-    elif non_blocking and host is source and not torch.npu.is_current_stream_capturing():
+    elif non_blocking and host is source and not torch_npu.npu.is_current_stream_capturing():
         staged = source.clone()
         runtime.launch("aten::copy_", lambda: to.copy_(staged), device, is_copy=True)
     else:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch_npu
 
 from vllm_accel.simulator import runtime
 from vllm_accel.simulator.errors import SimulatorError
@@ -71,7 +72,7 @@ class DeviceOperator:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(args, kwargs)
-        device = torch.npu.current_device() if plan.device is None else plan.device
+        device = torch_npu.npu.current_device() if plan.device is None else plan.device
         if plan.waits:
             runtime.wait_for_stream(device)
         if plan.on_host:

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch_npu
 
 _OFFSET_STEP = 4  # the generator takes only multiples of four
 
 
 def seeded(kernel: Callable[[], Any], arguments: Iterable[object]) -> Callable[[], Any]:
     """`kernel`, with a random state of its own that is fixed now and advances on each replay."""
-    if torch.npu.is_current_stream_capturing():  # a generator cannot be read during a capture
+    if torch_npu.npu.is_current_stream_capturing():  # a generator cannot be read during a capture
         seed = int(torch.randint(1 << 62, (), device="cpu"))
     else:
-        default = torch.npu.default_generators[torch.npu.current_device()]
+        default = torch_npu.npu.default_generators[torch_npu.npu.current_device()]
         generator = next((a for a in arguments if isinstance(a, torch.Generator)), default)
         offset = generator.get_offset()
         generator.set_offset(offset + _OFFSET_STEP)

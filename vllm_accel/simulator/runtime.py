@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
@@ -86,11 +87,15 @@ def _load() -> ctypes.CDLL:
 acl = _load()
 
 
+def _torch_npu() -> ModuleType:
+    return sys.modules["torch_npu"]  # which can load only after this module
+
+
 def launch(name: str, kernel: Callable[[], object], device: int, *, is_copy: bool = False) -> None:
     """Puts `kernel` on the device's current stream, to be run now or later, or at each replay."""
     kernel_id = next(_ids)
     _kernels[kernel_id] = name, kernel
-    stream = sys.modules["torch_npu"]._C._npu_getCurrentRawStream(device)
+    stream = _torch_npu()._C._npu_getCurrentRawStream(device)
     status = acl.simLaunch(stream, kernel_id, is_copy)
     message = acl.aclGetRecentErrMsg().decode() if status else None
     while (retired := acl.simTakeRetiredKernel()) >= 0:
@@ -103,4 +108,4 @@ def launch(name: str, kernel: Callable[[], object], device: int, *, is_copy: boo
 
 def wait_for_stream(device: int) -> None:
     """A host wait that an operator hides, such as `.item()`. It is counted like any other."""
-    torch.npu.current_stream(device).synchronize()
+    _torch_npu().npu.current_stream(device).synchronize()

@@ -1,7 +1,6 @@
 """How a kernel sees its arguments: device tensors by address, host values frozen at launch."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ def to_meta(value: Any) -> Any:
     return META if isinstance(value, torch.device) else value
 
 
-def describe(value: Any) -> Hashable:
+def describe(value: Any) -> tuple[object, ...]:
     """Everything about an argument that the shapes and dtypes of the results can depend on."""
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.stride(), value.get_device()

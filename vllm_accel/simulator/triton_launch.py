@@ -28,7 +28,8 @@ def install() -> None:
 
 def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     # Not at the top: Triton may be imported before torch, or by it.
-    import torch
+    import torch  # noqa: F401  (importing it is what loads the runtime)
+    import torch_npu
 
     from vllm_accel.simulator import runtime
 
@@ -61,7 +62,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
                 builder.set_grid_idx(*index)
                 function(**frozen)
 
-    runtime.launch(name, run_grid, torch.npu.current_device())
+    runtime.launch(name, run_grid, torch_npu.npu.current_device())
 
 
 @functools.cache
