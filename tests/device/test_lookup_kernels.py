@@ -87,6 +87,7 @@ class Request:
     def __init__(self, rng, width):
         self.known = rng.choice([1, 2, rng.randint(1, width - 1), max(1, width - 40)])
         self.text = repetitive(rng, width, self.known)
+        self.skill = rng.choice([0.3, 0.6, 0.95])  # of the head
         self.chunks_left = rng.randrange(2)
         self.reference = Reference(VOCAB_SIZE)
         self.drafts, self.from_head = [], 0
@@ -105,7 +106,7 @@ class Request:
 
     def guess(self, rng, k):
         truth = (self.text + [0] * k)[self.known : self.known + k]
-        return [token if rng.random() < 0.6 else rng.randrange(8) for token in truth]
+        return [token if rng.random() < self.skill else rng.randrange(8) for token in truth]
 
 
 @pytest.mark.parametrize(("k", "width"), [(1, 48), (3, 64), (7, 2100)])
@@ -157,6 +158,17 @@ def test_a_span_replaces_the_head_or_extends_it(where):
     assert rig.once([*text, 1, 2], [9, 9, 9, 9]) == [3, 4, 5, 6]
     assert rig.once([*text, 21], [2, 3, 9, 9]) == [2, 3, 4, 5]
     assert rig.once([*text, 21], [9, 9, 9, 9]) == [9, 9, 9, 9]
+
+
+def test_a_head_in_good_form_is_trusted_over_a_short_span_in_its_own_request_only(where):
+    rig, text = Rig(where, 1, 64, 1), [1, 2, 3, 20]
+    for token in (21, 22, 23, 24, 25, 26, 1):
+        rig.write(0, text)
+        rig.revise([(0, 1, 0, [token])], 1)
+        text.append(token)
+    rig.write(0, [*text, 2])
+    assert rig.revise([(0, 2, 0, [9])], 1) == [[9]]
+    assert rig.once([*text, 2], [9]) == [3]
 
 
 def test_a_loop_goes_on_past_the_end_of_the_history(where):

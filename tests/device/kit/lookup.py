@@ -1,4 +1,8 @@
-"""Lookup's rule in plain Python, for one request."""
+"""Lookup's rule in plain Python, and a way to hold an engine to it."""
+
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from unittest.mock import patch
 
 WINDOW, MAX_NEAR = 12, 4
 
@@ -29,17 +33,23 @@ def best_span(history, drafts, vocab_size):
 
 class Reference:
     def __init__(self, vocab_size):
-        self.vocab_size, self.bar = vocab_size, 11
+        self.vocab_size, self.bar, self.form = vocab_size, 11, 0
+        self._guess = None  # (position, token)
         self._regret = None  # (position, token, move of the bar)
 
     def revise(self, history, heads):
         """Returns the drafts, how many are the head's, and which of them a span decided."""
         if self._regret and history[self._regret[0]] == self._regret[1]:
             self.bar += self._regret[2]
+        if self._guess:
+            right = history[self._guess[0]] == self._guess[1]
+            self.form = min(12, self.form + 1) if right else max(0, self.form - 2)
+        self._guess = (len(history), heads[0]) if heads else None
         self._regret, decided = None, []
+        bar = self.bar + 4 * max(0, self.form - 2)
         for step, head in enumerate(heads):
             position, score = best_span(history, heads[:step], self.vocab_size)
-            decided.append(position is not None and score >= self.bar)
+            decided.append(position is not None and score >= bar)
             if position is None or history[position] == head:
                 continue
             if step == 0:
@@ -52,3 +62,78 @@ class Reference:
                     text.append(token if 0 <= token < self.vocab_size else text[position])
                 return text[len(history) :], step, decided[:step] + [True] * rest
         return heads, len(heads), decided
+
+
+@contextmanager
+def heads_kept(host):
+    """At start-up: have every graph keep what the lookup was given."""
+    from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
+
+    revise = Lookup.revise
+
+    def keep_and_revise(lookup, step, *args):
+        rows, k = step.drafts.shape
+        if not hasattr(host, "heads"):  # The first call is a dummy run, outside any graph.
+            host.heads = step.drafts.new_zeros(len(step.slots), k + 1)
+        host.heads[:rows, 0] = step.num_sampled
+        host.heads[:rows, 1:] = step.drafts
+        revise(lookup, step, *args)
+
+    patch.object(Lookup, "revise", keep_and_revise).start()
+    yield
+
+
+@contextmanager
+def heads_noted(host):
+    """Note for each request the (known tokens, head's drafts) of its steps, and the counts."""
+    runner, steps, before = host.runner, [], host.report()["draft_sources"]
+    states = runner.req_states
+
+    def copy(scheduled):
+        tensors = (runner.speculator.idx_mapping, states.total_len.gpu, host.heads)
+        names, depth = dict(states.index_to_req_id), scheduled.num_spec_tokens_to_schedule
+        steps.append((names, depth, *(tensor.clone() for tensor in tensors)))
+
+    host.after_step.append(copy)
+    yield
+    noted = host.notes["heads"] = defaultdict(list)
+    for names, depth, slots, lengths, heads in steps:
+        for slot, (num_sampled, *drafts) in zip(slots.tolist(), heads.tolist(), strict=True):
+            if slot >= 0 and num_sampled:
+                index = int(names[slot].partition("-")[0])
+                noted[index].append((int(lengths[slot]), drafts[:depth]))
+    host.notes["sources"] = Counter(
+        {
+            (source, name): count - before[source][name]
+            for source, counts in host.report()["draft_sources"].items()
+            for name, count in counts.items()
+        }
+    )
+
+
+def check_rule(run, vocab_size):
+    """Each verified draft is what the rule makes of the head's, and is counted to its source."""
+    counts, unjudged = Counter(), 0
+    for index, reply in enumerate(run.replies):
+        reference, sequence = Reference(vocab_size), reply.sequence
+        revised = {
+            known: reference.revise(sequence[:known], heads)
+            for known, heads in run.notes["heads"][index]
+            if known <= len(sequence)
+        }
+        for round_ in reply.rounds:
+            if round_.known not in revised:  # the host ran on past the reply's end
+                unjudged += len(round_.drafts)
+                continue
+            drafts, from_head, _ = revised[round_.known]
+            assert round_.drafts == drafts[: len(round_.drafts)], f"{reply}: {round_}"
+            for position in range(len(round_.drafts)):
+                source = "head" if position < from_head else "lookup"
+                counts[source, "drafts"] += 1
+                counts[source, "accepted"] += position < round_.accepted
+    reported = run.notes["sources"]
+    assert counts <= reported, (counts, reported)
+    assert reported["head", "drafts"] + reported["lookup", "drafts"] == (
+        counts["head", "drafts"] + counts["lookup", "drafts"] + unjudged
+    )
+    return counts

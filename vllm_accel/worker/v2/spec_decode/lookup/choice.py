@@ -14,34 +14,47 @@ from vllm_accel.worker.v2.spec_decode.lookup.search import MAX_NEAR, MAX_SPLITS,
 # that length going on with the same token. docs/lookup.md says how they were chosen.
 RUN_POINTS, NEAR_POINTS, AGREEMENT_POINTS = tl.constexpr(4), tl.constexpr(2), tl.constexpr(6)
 FIRST_BAR = tl.constexpr(11)
-# The bar moves when the first draft came from the wrong source. It rises faster than it
-# falls, so that a strong head soon loses little.
+# The bar moves when the first draft came from the wrong source.
 RISE, FALL = tl.constexpr(2), tl.constexpr(1)
+# That is slow to notice a strong head, which short spans would spoil. So the head's form gains 1
+# for a right first draft and loses more for a wrong one, and good form adds to the bar.
+FORM_LOSS, GOOD_FORM, BEST_FORM = tl.constexpr(2), tl.constexpr(2), tl.constexpr(12)
+FORM_POINTS = tl.constexpr(4)
 
 # The columns of a request's record, which starts as zeros.
 BAR_SHIFT = tl.constexpr(0)
-RIVAL = tl.constexpr(1)  # the first draft of the source that was passed over
-REGRET = tl.constexpr(2)  # how the bar moves if the reply goes on with that token
-FROM_HEAD = tl.constexpr(3)  # how many of the pending drafts are the head's
-DEPTH = tl.constexpr(4)  # how many drafts are pending
-RECORD_SIZE = tl.constexpr(5)
+FORM = tl.constexpr(1)
+DEPTH = tl.constexpr(2)  # how many drafts are pending
+FROM_HEAD = tl.constexpr(3)  # how many of those are the head's
+GUESS = tl.constexpr(4)  # the head's first draft, used or not
+RIVAL = tl.constexpr(5)  # the first draft of the source that was passed over
+REGRET = tl.constexpr(6)  # how the bar moves if the reply goes on with that token
+RECORD_SIZE = tl.constexpr(7)
 
 
 @triton.jit
-def _settle(  # type: ignore[no-untyped-def]
-    record_ptr, counts_ptr, first_new_token, num_sampled, num_rejected
-):
-    """Count the verdict on the pending drafts. Returns the bar's new shift."""
+def _count(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[no-untyped-def]
+    """Add the verdict on the pending drafts to [head or lookup, verified or accepted]."""
     verified = tl.minimum(num_sampled + num_rejected - 1, tl.load(record_ptr + DEPTH))
     accepted = tl.minimum(num_sampled - 1, verified)
-    from_head = tl.load(record_ptr + FROM_HEAD)
     columns = tl.arange(0, 4)
     both = tl.where((columns == 0) | (columns == 2), verified, accepted)
-    heads = tl.minimum(both, from_head)
+    heads = tl.minimum(both, tl.load(record_ptr + FROM_HEAD))
     added = tl.where(columns < 2, heads, both - heads)
     tl.store(counts_ptr + columns, tl.load(counts_ptr + columns) + added.to(tl.int64))
-    regretted = first_new_token == tl.load(record_ptr + RIVAL)
-    return tl.load(record_ptr + BAR_SHIFT) + tl.where(regretted, tl.load(record_ptr + REGRET), 0)
+
+
+@triton.jit
+def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
+    """Judge both sources by the token that came where the first draft stood. Returns the bar."""
+    shift, form = tl.load(record_ptr + BAR_SHIFT), tl.load(record_ptr + FORM)
+    shift += tl.where(token == tl.load(record_ptr + RIVAL), tl.load(record_ptr + REGRET), 0)
+    change = tl.where(token == tl.load(record_ptr + GUESS), 1, -FORM_LOSS)
+    form += tl.where(tl.load(record_ptr + DEPTH) > 0, change, 0)
+    form = tl.minimum(tl.maximum(form, 0), BEST_FORM)
+    tl.store(record_ptr + BAR_SHIFT, shift)
+    tl.store(record_ptr + FORM, form)
+    return shift + tl.maximum(form - GOOD_FORM, 0) * FORM_POINTS + FIRST_BAR
 
 
 @triton.jit
@@ -79,13 +92,9 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         record_ptr = records_ptr + slot * RECORD_SIZE
         drafts_ptr += row * k
         length = tl.minimum(tl.load(lengths_ptr + slot), width)
-        shift = _settle(
-            record_ptr,
-            counts_ptr + slot * 4,
-            tl.load(history_ptr + length - num_sampled),
-            num_sampled,
-            tl.load(num_rejected_ptr + row).to(tl.int32),
-        )
+        num_rejected = tl.load(num_rejected_ptr + row).to(tl.int32)
+        _count(record_ptr, counts_ptr + slot * 4, num_sampled, num_rejected)
+        bar = _learn(record_ptr, tl.load(history_ptr + length - num_sampled))
 
         parts = tl.arange(0, SPLITS)[:, None]
         keys_ptr += row * splits * 2 * STEPS
@@ -100,7 +109,7 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         )
         score = rank // (MAX_NEAR + 1) * RUN_POINTS + rank % (MAX_NEAR + 1) * NEAR_POINTS
         score += tl.where(tokens == oldest_tokens, AGREEMENT_POINTS, 0)
-        trusted = found & (score >= shift + FIRST_BAR)
+        trusted = found & (score >= bar)
 
         heads = tl.load(drafts_ptr + steps, mask=steps < depth, other=0).to(tl.int32)
         disputed = found & (tokens != heads)
@@ -120,7 +129,7 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
             tl.store(drafts_ptr + steps, drafts.to(tl.int64), mask=steps < depth)
 
         taken = from_head == 0
-        tl.store(record_ptr + BAR_SHIFT, shift)
+        tl.store(record_ptr + GUESS, _pick(heads, 0))
         tl.store(record_ptr + RIVAL, _pick(tl.where(taken, heads, tokens), 0))
         tl.store(
             record_ptr + REGRET, _pick(disputed.to(tl.int32), 0) * tl.where(taken, RISE, -FALL)

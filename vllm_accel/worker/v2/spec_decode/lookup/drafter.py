@@ -54,10 +54,8 @@ def build_lookup(speculator: DraftModelSpeculator, states: RequestState) -> Look
     """Call it before any request is added, and before the KV cache is sized."""
     if speculator.draft_watermarker is not None:
         raise AccelError(f"lookup would leave the tokens that it drafts unwatermarked. {_TURN_OFF}")
-    if states.max_model_len > POSITIONS.value:
-        raise AccelError(
-            f"lookup needs a --max-model-len of {POSITIONS.value} or less. {_TURN_OFF}"
-        )
+    if states.max_model_len > int(POSITIONS):
+        raise AccelError(f"lookup needs a --max-model-len of {int(POSITIONS)} or less. {_TURN_OFF}")
     _move_history_to_device(states)
     vocab_size = min(states.vocab_size, speculator.vocab_size)
     history = History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
