@@ -30,6 +30,7 @@ class Setup:
     profile_memory: bool = False
     warm_up: bool = False  # on the simulator too
     auto: bool = False  # `method: auto`, held at its ceiling k unless a test says otherwise
+    at_start: tuple = ()  # conditions under which the engine starts
 
 
 class Engine:
@@ -76,7 +77,7 @@ class Engine:
         self.models = Models(self.setup.recipe, samples_drafts)
         self.models.save(self._folder)
         prepared.result()
-        at_start = [conditions.graph_memory_noted]
+        at_start = [conditions.graph_memory_noted, *self.setup.at_start]
         if self.setup.profile_memory:
             at_start.append(conditions.graph_memory_profiled)
         self.facts = self._call(START_PATIENCE_S, host.start, self.arguments, at_start)

@@ -23,9 +23,9 @@ class CudaBackend(DeviceBackend):
         )
 
     def low_precision_matmul(self) -> type[LowPrecisionMatmul]:
-        from vllm_accel.backends.cuda.marlin import MarlinMatmul
+        from vllm_accel.backends.cuda.int4 import Int4Matmul
 
-        return MarlinMatmul
+        return Int4Matmul
 
     def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
         from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder

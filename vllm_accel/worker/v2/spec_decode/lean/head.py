@@ -20,8 +20,8 @@ from vllm_accel.worker.v2.spec_decode.lean.own_tokens import OwnTokens
 # A head up to this size is scored whole. EAGLE-3's was cut down by its trainer, who had data.
 SMALL_VOCABULARY = 32_768
 CORE_SHARE = 1 / 4
-# A copy is padded to a multiple of this many rows, by repeating some.
-_TILE = 128
+# Each block of the core is padded to a multiple of this, by repeating rows.
+_ALIGNMENT = 16
 
 
 class Shard:
@@ -49,7 +49,7 @@ class Shard:
 
     def widen(self, local: torch.Tensor, all_tokens: torch.Tensor) -> torch.Tensor:
         """Logits for the whole vocabulary, from those of this rank's rows."""
-        logits = self.gather(local[:, : len(self.head.weight)])[:, : len(all_tokens)]
+        logits = self.gather(local)[:, : len(all_tokens)]
         if getattr(self._drafter, "draft_id_to_target_id", None) is None:
             return logits
         wide = logits.new_full((len(logits), self.vocab_size), float("-inf"))
@@ -65,9 +65,9 @@ def head_refusal(
         return "it is no plain lm_head"
     if not isinstance(head.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
         return "it is quantised already"
-    if head.org_vocab_size <= len(head.weight) * (head.tp_size - 1):
-        return "a rank holds none of its rows"
-    if refusal := matmul.refusal(_TILE, hidden_size, head.weight.dtype):
+    if head.parallel_group or head.org_vocab_size <= len(head.weight) * (head.tp_size - 1):
+        return "it is not spread over the tensor-parallel ranks"
+    if refusal := matmul.refusal(hidden_size, head.weight.dtype):
         return refusal
     # States of three sizes, so that a norm, a bias and a soft cap each show.
     states = torch.randn(3, hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -96,19 +96,14 @@ class SamplingHead:
     def __init__(self, shard: Shard, matmul: type[LowPrecisionMatmul]) -> None:
         self._shard = shard
         self._all_tokens = shard.all_tokens()
-        self._matmul = matmul(self._padded_weight())
+        self._matmul = matmul(shard.head.weight)
 
     def __str__(self) -> str:
         return f"all {len(self._all_tokens)} rows"
 
-    def _padded_weight(self) -> torch.Tensor:
-        weight = self._shard.head.weight
-        padding = -len(weight) % _TILE
-        return nn.functional.pad(weight, (0, 0, 0, padding)) if padding else weight
-
     def refresh(self) -> None:
         self._all_tokens.copy_(self._shard.all_tokens())
-        self._matmul.load(self._padded_weight())
+        self._matmul.load(self._shard.head.weight)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._shard.widen(self._matmul(hidden), self._all_tokens)
@@ -154,7 +149,8 @@ class GreedyHead:
         if self.own is not None:
             self.own.watch(tokens[rows[self._size :]], rows[self._size :])
         blocks = cdiv(self._size, kernels.BLOCK)
-        dealt = np.resize(rows[: self._size], (round_up(cdiv(self._size, blocks), _TILE), blocks))
+        block = round_up(cdiv(self._size, blocks), _ALIGNMENT)
+        dealt = np.resize(rows[: self._size], (block, blocks))
         return torch.tensor(dealt.T.copy(), device=self._tokens.device)
 
     def refresh(self) -> None:

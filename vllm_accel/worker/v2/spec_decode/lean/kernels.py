@@ -10,6 +10,12 @@ _OWN_PROGRAMS = 2
 
 
 @triton.jit
+def _without_nan(scores):  # type: ignore[no-untyped-def]
+    """A pad row may hold NaN, of which argmax can give any index."""
+    return tl.where(scores == scores, scores, float("-inf"))
+
+
+@triton.jit
 def _exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
     total = tl.zeros((CHUNK,), tl.float32)
     for start in tl.static_range(0, WIDTH, CHUNK):
@@ -47,9 +53,8 @@ def _nominate_kernel(  # type: ignore[no-untyped-def]
         columns = tl.arange(0, PADDED_BLOCK)
         rough_ptr += (row * NUM_BLOCKS + program) * BLOCK
         rough = tl.load(rough_ptr + columns, mask=columns < BLOCK, other=float("-inf"))
-        # A pad row may hold NaN, of which argmax can give any index.
-        column = tl.minimum(tl.argmax(rough.to(tl.float32), axis=0), BLOCK - 1)
-        best = tl.load(core_ptr + program * BLOCK + tl.maximum(column, 0))
+        column = tl.argmax(_without_nan(rough.to(tl.float32)), axis=0)
+        best = tl.load(core_ptr + program * BLOCK + column)
         best_score = _exact_score(
             weight_ptr + best.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
         )
@@ -64,7 +69,7 @@ def _nominate_kernel(  # type: ignore[no-untyped-def]
             best = tl.where(score > best_score, rival, best)
             best_score = tl.where(score > best_score, score, best_score)
     nominees_ptr += (row * programs + program) * 2
-    tl.store(nominees_ptr, tl.where(best_score == best_score, best_score, float("-inf")))
+    tl.store(nominees_ptr, _without_nan(best_score))
     # fp32 holds any id below 2**24, and lets one collective carry both.
     tl.store(nominees_ptr + 1, tl.load(tokens_ptr + best).to(tl.float32))
 

@@ -1,0 +1,43 @@
+"""The lean drafter's kernels get through Huawei's compiler at real sizes."""
+
+from types import SimpleNamespace
+
+import torch
+
+from tests.ascend.test_lowering import assert_all_lower, recording
+
+
+def test_the_lean_kernels_lower(device):
+    from vllm_accel.worker.v2.spec_decode.lean.advance import advance
+    from vllm_accel.worker.v2.spec_decode.lean.kernels import BLOCK, elect, nominate
+    from vllm_accel.worker.v2.spec_decode.lean.own_tokens import OwnTokens
+
+    def zeros(*shape, dtype=torch.int32):
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    ints, longs, own = zeros(2), zeros(2, dtype=torch.int64), OwnTokens(2, 248_320, device)
+    with recording() as launches:
+        own.note(longs, ints, ints, longs, recent=8)
+        for width, blocks, table, dtype in (
+            (576, 6, own.table, torch.bfloat16),  # SmolLM2
+            (4096, 16, None, torch.float16),  # an EAGLE-3 head
+            (8192, 31, own.table, torch.bfloat16),  # the widest model, and Qwen3.5's vocabulary
+        ):
+            hidden, rough = zeros(2, width, dtype=dtype), zeros(2, blocks * BLOCK, dtype=dtype)
+            nominees = nominate(rough, zeros(blocks, BLOCK), ints, hidden, hidden, longs, table)
+            elect(nominees)
+            speculator = SimpleNamespace(
+                input_buffers=SimpleNamespace(input_ids=ints, positions=longs, seq_lens=ints),
+                block_tables=SimpleNamespace(
+                    block_tables=[SimpleNamespace(gpu=zeros(2, 4))],
+                    slot_mappings=longs[None],
+                    block_sizes=[128],
+                ),
+                idx_mapping=longs,
+                draft_tokens=zeros(2, 7, dtype=torch.int64),
+                hidden_states=hidden,
+                max_model_len_gpu=zeros(),
+            )
+            advance(speculator, 0, 2, nominees, hidden)
+    assert len({launch["name"] for launch in launches}) == 4
+    assert_all_lower(launches)

@@ -1,0 +1,129 @@
+"""`method: auto` with everything on: the lean drafter and lookup."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+
+from tests.device.kit import checks, conditions, lean, lookup, scenarios
+from tests.device.kit.checks import EAGER_DRAFTER
+from tests.device.kit.engine import Setup
+from tests.device.kit.records import Ask, prompt
+from tests.device.kit.targets import VOCAB_SIZE, Recipe
+
+SETUP = Setup(
+    Recipe("qwen2", "eagle", heads=2, kv_heads=1, head_size=128, hidden_size=256),
+    k=3,
+    # A wider pass would take the layers' original weights, which the reference does not.
+    arguments={"max_num_seqs": 4, "max_num_batched_tokens": 32},
+    speculation={"lean_drafter": True, "lookup": True},
+    auto=True,
+    at_start=(lean.large_vocabulary, lookup.heads_kept),
+)
+# Two rivals in one block of the core are told apart by their 4-bit scores.
+ROUGH_MARGIN = 0.45
+
+
+@pytest.fixture(scope="module")
+def reference(engine):
+    return lean.LeanReference(engine.models.drafter, engine.facts["core"], engine.device)
+
+
+@pytest.fixture
+def check_head(engine, reference):
+    """`engine.check` with lookup silent, and every draft judged by the lean reference."""
+    margin = ROUGH_MARGIN if engine.device.kind == "cuda" else checks.TIE_MARGIN
+    with (
+        patch.object(engine.models, "drafter", reference),
+        patch.object(checks, "TIE_MARGIN", margin),
+    ):
+        yield lambda asks, *during, **how: engine.check(asks, lean.head_only, *during, **how)
+
+
+def test_the_log_says_what_was_quantised(engine):
+    said = "quantised 5 of 5 linear layers and the head (384 of 512 rows and each request's own)."
+    assert said in engine.log.read_text()
+
+
+@scenarios.both_paths
+def test_drafts_as_the_batch_changes_and_crosses_a_block_edge(engine, check_head, path, steady):
+    asks = scenarios.one_and_four(engine.block_size)
+    check_head(asks, partial(conditions.chunks_of, 32), *path, steady=steady)
+
+
+def test_the_eager_drafter_agrees(check_head):
+    asks = [Ask(prompt(3), 12), Ask(prompt(8), 12)]
+    eager = check_head(asks, conditions.eager_drafter, steady=[EAGER_DRAFTER])
+    checks.check_same_rounds(eager, check_head(asks))
+
+
+@scenarios.both_paths
+def test_pad_requests_write_nothing(check_head, path, steady):
+    run = check_head(scenarios.drain_and_refill(4), conditions.guarded_cache, *path, steady=steady)
+    assert not run.notes["stray_writes"]
+
+
+def test_drafts_follow_the_depth(check_head):
+    depths = partial(conditions.scripted_depths, [3, 3, 3, 0, 0, 2, 2, 2, 1, 1])
+    check_head([Ask(prompt(4), 24), Ask(prompt(9), 20)], depths)
+
+
+def test_acceptance_stays_close_to_the_full_drafters(engine, reference, check_head):
+    """A random model has no frequent tokens, so only those in the active set can count."""
+    tokens = 32 if engine.device.simulated else 160
+    run = check_head([Ask(prompt(12, seed), tokens) for seed in range(4)])
+    ours = full = 0
+    for reply in run.replies:
+        sequence = reply.sequence
+        rounds = [r for r in reply.rounds if r.known < len(sequence)]
+        logits = reference.full.draft_logits(sequence, engine.models.forward(reply)[1], rounds)
+        for round_, best in zip(rounds, logits[:, 0].argmax(1).tolist(), strict=True):
+            if reference.active(sequence[: round_.known])[sequence[round_.known]]:
+                ours += round_.accepted > 0
+                full += best == sequence[round_.known]
+    assert full > 10 and ours >= 0.8 * full, f"{ours} first drafts were right, against {full}"
+
+
+def test_a_requests_own_tokens_are_drafted_and_no_others(reference, check_head):
+    rare = (~reference.core).nonzero().flatten().tolist()
+    run = check_head([Ask(rare[::2], 24), Ask(rare[1::2], 24)], partial(conditions.chunks_of, 32))
+    drafted = [{d for r in reply.rounds for d in r.drafts} & set(rare) for reply in run.replies]
+    for reply, own in zip(run.replies, drafted, strict=True):
+        assert own and own <= set(reply.sequence)
+
+
+def test_a_reload_refreshes_the_copies(check_head):
+    check_head([Ask(prompt(5), 16)], lean.reloaded)
+
+
+@pytest.fixture
+def check_lookup(engine):
+    """`engine.check`, with the drafts judged by lookup's rule. Returns their counts by source."""
+
+    def check(asks, *during, **how):
+        with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
+            run = engine.check(asks, lookup.heads_noted, *during, **how)
+        return lookup.check_rule(run, VOCAB_SIZE)
+
+    return check
+
+
+@scenarios.both_paths
+def test_lookup_follows_its_rule_through_chunks_depths_and_new_slots(
+    engine, check_lookup, path, steady
+):
+    """Each prompt shows a reply to its own ending. Three requests leave a pad row."""
+    with patch.object(checks, "_draft_faults", lambda *_: []):
+        shown = engine.check([Ask(prompt(9, seed), 14) for seed in range(3)], lean.head_only)
+    prompts = [2 * reply.sequence + reply.ask.prompt for reply in shown.replies]
+    asks = [Ask(tokens, 20) for tokens in prompts] + [Ask(prompts[0][5:], 16, start=22)]
+    depths = partial(conditions.scripted_depths, [3, 3, 3, 3, 0, 2, 2, 1, 1])
+    counts = check_lookup(asks, depths, conditions.lagging_device, *path, steady=steady)
+    print(counts)
+    assert counts["lookup", "drafts"] > 0 and counts["head", "accepted"] > 0, counts
+
+
+def test_lookup_drafts_a_loop_that_the_head_cannot_know(check_lookup):
+    ask = Ask(prompt(4), 24, sampling={"logit_bias": {7: 100.0}})
+    counts = check_lookup([ask], steady=[checks.MANAGERS])
+    assert counts["lookup", "accepted"] == counts["lookup", "drafts"] >= 12, counts

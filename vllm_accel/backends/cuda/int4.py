@@ -1,0 +1,75 @@
+"""Four-bit weights with a scale for each 128 inputs."""
+
+import torch
+from torch.nn import functional
+from vllm.platforms import current_platform
+from vllm.utils.math_utils import cdiv, round_up
+
+from vllm_accel.backends.cuda import int4_kernel as kernel
+from vllm_accel.backends.low_precision import LowPrecisionMatmul, round_weight
+
+# By bits: past this many rows, cuBLAS with the original weight is as fast on an H200.
+MAX_ROWS = {4: 64, 8: 16}
+# A reload must fit beside the KV cache, so this many tiles are rounded at a time.
+_TILES_AT_ONCE = 64
+_TILE, _STEP = kernel.TILE.value, kernel.STEP.value
+
+
+# An operator, because torch.compile traces once and would fix the choice for every size.
+@torch.library.custom_op("vllm_accel::int4_matmul", mutates_args=())
+def _matmul(
+    x: torch.Tensor,
+    words: torch.Tensor,
+    scales: torch.Tensor,
+    arrivals: torch.Tensor,
+    outputs: int,
+    original: torch.Tensor | None,
+    max_rows: int,
+) -> torch.Tensor:
+    if original is not None and len(x) > max_rows:
+        return functional.linear(x, original)
+    return kernel.int4_matmul(x.contiguous(), words, scales, arrivals, outputs)
+
+
+@_matmul.register_fake
+def _(x, words, scales, arrivals, outputs, original, max_rows):  # type: ignore[no-untyped-def]
+    return x.new_empty(x.shape[0], outputs)
+
+
+class Int4Matmul(LowPrecisionMatmul):
+    """A sensitive weight gets a second set of codes, for what the first rounded away."""
+
+    def __init__(self, weight: torch.Tensor, sensitive: bool = False) -> None:
+        self.bits = 8 if sensitive else 4
+        self._max_rows = MAX_ROWS[self.bits]
+        self._outputs, inputs = weight.shape
+        tiles = round_up(self._outputs, kernel.WIDEST) // _TILE
+        shape = tiles, self.bits // 4 * cdiv(inputs, _STEP), _TILE
+        self._words = torch.zeros(*shape, 64, dtype=torch.int16, device=weight.device)
+        self._scales = torch.zeros(shape, dtype=torch.int32, device=weight.device)
+        self._arrivals = kernel.new_arrivals(weight.device)
+        self.load(weight)
+
+    @staticmethod
+    def refusal(inputs: int, dtype: torch.dtype) -> str | None:
+        if not current_platform.has_device_capability(80):
+            return "the GPU is older than Ampere"
+        return None if dtype in (torch.float16, torch.bfloat16) else f"{dtype} is not a 16-bit type"
+
+    def load(self, weight: torch.Tensor) -> None:
+        for index, rows in enumerate(weight.detach().split(_TILES_AT_ONCE * _TILE)):
+            rows = functional.pad(rows, (0, -rows.shape[1] % _STEP, 0, -len(rows) % _TILE))
+            codes, scales = round_weight(rows, 4, kernel.GROUP)
+            if self.bits == 8:
+                errors = rows - codes * scales.float().repeat_interleave(kernel.GROUP, 1)
+                second = round_weight(errors.to(rows.dtype), 4, kernel.GROUP)
+                codes, scales = torch.cat([codes, second[0]], 1), torch.cat([scales, second[1]], 1)
+            for old, new in zip(
+                (self._words, self._scales), kernel.pack(codes, scales), strict=True
+            ):
+                old.narrow(0, index * _TILES_AT_ONCE, len(new)).copy_(new)
+
+    def __call__(self, x: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
+        return _matmul(
+            x, self._words, self._scales, self._arrivals, self._outputs, original, self._max_rows
+        )
