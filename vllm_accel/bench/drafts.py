@@ -18,7 +18,7 @@ def write_random_head(shape: Path, folder: Path) -> None:
     draft_vocab = c.get("draft_vocab_size") or vocab
     matrices = {
         # The target's hidden states come from three layers.
-        "fc": (hidden, 3 * c.get("target_hidden_size", hidden)),
+        "fc": (hidden, 3 * (c.get("target_hidden_size") or hidden)),
         # Attention reads the embedding and the hidden state side by side.
         "midlayer.self_attn.q_proj": (queries, 2 * hidden),
         "midlayer.self_attn.k_proj": (keys, 2 * hidden),
