@@ -143,6 +143,35 @@ def weak_refs_from_torch_npu() -> None:
 
 
 @cache
+def keys_before_values() -> None:
+    """Arrange each layer's cache as all its keys, then all its values, as the NPU needs.
+
+    Layout LHBNC does so, but vLLM rules it out if layers differ in their KV heads, as a drafter
+    and its target may. In LBHNC a layer still owns one run of memory, so its view can be laid
+    over that run anew. Layers that share a run have equal pages, and so agree on where each
+    block's halves are. This can go when vLLM allows LHBNC for such models.
+    """
+    from vllm.v1.worker import utils
+
+    create = utils.create_kv_cache_views
+
+    def rearrange(view: Any) -> Any:  # [num_blocks, 2, block_size, width]
+        if view.transpose(0, 1).is_contiguous():
+            return view
+        if not view.is_contiguous():
+            raise AccelError(
+                "The NPU cannot use a KV cache with padded pages, which this mix of sliding "
+                "windows and KV head counts needs. Pass --disable-hybrid-kv-cache-manager."
+            )
+        return view.view(2, len(view), *view.shape[2:]).transpose(0, 1)
+
+    def create_rearranged(*args: Any, **kwargs: Any) -> list[Any]:
+        return [rearrange(view) for view in create(*args, **kwargs)]
+
+    utils.create_kv_cache_views = create_rearranged
+
+
+@cache
 def finalize_before_torch_npu_exits() -> None:
     """Shut an engine down at exit while the NPU is still open.
 

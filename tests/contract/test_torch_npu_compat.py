@@ -14,6 +14,7 @@ import torch
 
 from vllm_accel import compat
 from vllm_accel.backends.base import current_backend
+from vllm_accel.errors import AccelError
 
 npu = pytest.importorskip("torch_npu").npu
 
@@ -92,6 +93,41 @@ def test_a_piecewise_graph_runs_its_breaks_eagerly():
     host_value = 5
     graph.replay()
     assert (result.item(), graph.num_graphs) == (70, 2)
+
+
+def cache_views(raw, layout, kv_heads, block_size, page_size_padded=None):
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheTensor, compute_layout_strides
+    from vllm.v1.worker import utils
+
+    from vllm_accel.backends.npu.attention import NpuAttentionBackend
+
+    shape = {"num_kv_heads": kv_heads, "head_size": 64, "block_size": block_size}
+    spec = AttentionSpec(**shape, dtype=torch.float16, page_size_padded=page_size_padded)
+    spec = NpuAttentionBackend.customize_spec(spec)
+    layout = NpuAttentionBackend.supported_kv_cache_layouts()[layout]
+    tensor = KVCacheTensor(len(raw), ["a", "b"], *compute_layout_strides(spec, 3, 2, layout)[:2])
+    return utils.create_kv_cache_views(raw, spec, 3, layout, tensor, kernel_block_size=128)
+
+
+@pytest.mark.parametrize("layout", [0, 1])
+def test_keys_and_values_are_contiguous_in_either_layout(layout):
+    views = cache_views(torch.zeros(1 << 20, dtype=torch.int8), layout, 2, 128)
+    assert [view.shape for view in views] == [(3, 2, 128, 128)] * 2
+    assert all(half.is_contiguous() for view in views for half in view.unbind(1))
+
+
+def test_groups_that_share_memory_agree_on_where_a_block_is():
+    raw = torch.zeros(1 << 20, dtype=torch.int8)
+    wide, narrow = cache_views(raw, 1, 2, 128), cache_views(raw, 1, 1, 256)
+    wide[1][1] = 1
+    # A block of 256 tokens is two of the kernel's.
+    assert [block.eq(1).all().item() for block in narrow[1]] == [0, 0, 1, 1, 0, 0]
+    assert sum(view.sum(dtype=torch.float32) for view in narrow) == wide[1][1].numel()
+
+
+def test_padded_pages_are_refused():
+    with pytest.raises(AccelError, match="--disable-hybrid-kv-cache-manager"):
+        cache_views(torch.zeros(1 << 20, dtype=torch.int8), 1, 1, 128, page_size_padded=49152)
 
 
 def test_finalizers_run_while_process_groups_exist(tmp_path):

@@ -236,4 +236,5 @@ class NpuAttentionBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LHBNC,)
+        # The second is for layers of different shapes; see `compat.keys_before_values`.
+        return (KVCacheLayout.LHBNC, KVCacheLayout.LBHNC)

@@ -25,6 +25,7 @@ class NpuBackend(DeviceBackend):
         compat.alias_cuda_to_npu()
         compat.copy_instead_of_uva()
         compat.weak_refs_from_torch_npu()
+        compat.keys_before_values()
         compat.finalize_before_torch_npu_exits()
         compat.fuse_transformers_rotary(layers.rotate_query_and_key)
 
