@@ -10,6 +10,8 @@ from vllm_accel.scheduling.scheduler import AutoDepthScheduler
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
 from vllm_accel.worker.v2.round.graph import StageGraphManager
 from vllm_accel.worker.v2.round.output import RoundOutput
+from vllm_accel.worker.v2.spec_decode.lean.layers import LeanLinearMethod
+from vllm_accel.worker.v2.spec_decode.lean.speculator import LeanSpeculator
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 
 # Leading parameters, after self. A rename in vLLM would silently orphan an override.
@@ -28,6 +30,7 @@ OVERRIDES = {
         "prepare_inputs": "scheduler_output batch_req_state batch_desc num_active_loras",
         "prepare_dummy_attn": "input_batch",
         "sample": "hidden_states input_batch grammar_output",
+        "on_target_weights_replaced": "",
         "update_max_model_len": "max_model_len",
         "shutdown": "",
     },
@@ -37,6 +40,11 @@ OVERRIDES = {
     },
     StageGraphManager: {"_init_candidates": ""},
     AccelSpeculator: {
+        "add_request": "req_index new_req_data",
+        "propose": (
+            "input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states "
+            "num_sampled num_rejected"
+        ),
         "init_cudagraph_manager": "cudagraph_mode",
         "_build_drafter_attn_metadata": "input_batch attn_metadata slot_mappings cg_mode",
         "_prepare_decode_inputs": "input_batch num_rejected num_reqs skip_attn batch_desc",
@@ -44,6 +52,19 @@ OVERRIDES = {
             "batch_desc num_reqs num_query_per_req seq_lens_cpu_upper_bound step"
         ),
     },
+    LeanSpeculator: {
+        "load_model": "target_model",
+        "add_request": "req_index new_req_data",
+        "on_prefill_begin": "num_reqs",
+        "compute_draft_logits": "hidden_states spec_step_idx",
+        "sample_draft": "hidden_states",
+        "_run_fused_multi_step_decode": "",
+        "_fused_multi_step_decode": (
+            "num_reqs num_tokens_padded attn_metadata slot_mappings num_tokens_across_dp "
+            "cudagraph_runtime_mode num_speculative_steps"
+        ),
+    },
+    LeanLinearMethod: {"apply": "layer x bias"},
     AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},
     RoundOutput: {"get_output": "", "get_kv_connector_output": ""},
 }

@@ -92,6 +92,11 @@ def mrope(position=0, size=32, dtype=torch.float16):
     torch_npu.npu_mrope(integers(position), heads, heads, random(4, size, dtype=dtype), size)
 
 
+def int8_matmul(outputs=4, scales=1):
+    x, scale = random(1, 2, dtype=torch.float16), random(scales, dtype=torch.float16)
+    torch_npu.npu_weight_quant_batchmatmul(x, random(2, outputs, dtype=torch.int8), scale)
+
+
 BROKEN = {
     "`gamma` must match": lambda: torch_npu.npu_rms_norm(random(2, 8), random(4)),
     "2 to 8 dimensions": lambda: torch_npu.npu_rms_norm(random(8), random(8)),
@@ -109,6 +114,8 @@ BROKEN = {
     "`k` must be torch.int32": lambda: torch_npu.npu_top_k_top_p(
         random(1, 4), None, integers(1, dtype=torch.int64)
     ),
+    "at most 65535": lambda: int8_matmul(outputs=65_536),
+    "`antiquant_scale` must be .1.": lambda: int8_matmul(scales=3),
     "cache_mode": lambda: scatter(cache_mode="PA_NZ"),
     "slot -1": lambda: scatter([0, 1, -1]),
     "slot 8": lambda: scatter([0, 1, 8]),
