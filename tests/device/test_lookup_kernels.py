@@ -190,6 +190,7 @@ def test_nothing_comes_from_a_neighbour_or_from_the_slots_last_request(where):
         rig.write(slot, [5, 6, 1, 2, 3, 4, 1, 2])
     rig.write(1, [1, 2])
     assert rig.revise([(1, 1, 0, [9, 9]), (2, 1, 0, [9, 9])], 2) == [[9, 9], [3, 4]]
+    assert rig.once([1, 2, 7, 1, 2], [9, 9]) == [7, 1]
 
 
 def test_a_span_is_found_anywhere_in_a_long_context(where):
