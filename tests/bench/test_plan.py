@@ -70,7 +70,8 @@ def test_variants_run_only_when_named(plan):
     assert len(low) == 7 and low[:2] == pytest.approx([0.05, 0.0025])
     lean = spec["qwen3.5-9b/ours-k3-lean"]
     assert lean["lean_drafter"] and "draft_lm_head_quantization" not in lean
-    assert not any(config.get("lookup") for config in spec.values())
+    with_lookup = {label.rpartition("-")[2] for label in spec if spec[label].get("lookup")}
+    assert with_lookup == {"all", "low"}
     assert not any(label.endswith(("lean", "low")) for label in plan("llama-8b"))
 
 

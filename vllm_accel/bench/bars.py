@@ -71,7 +71,7 @@ def _auto_bars(suite: SuiteResult, autos: Sequence[SideResult]) -> Iterator[Bar]
             continue
         whole = _has_both(suite) and all(len(s.cells) == len(suite.loads) for s in stock)
         yield _at_least(0.97, f"{side.name}: no cell under 0.97× the best stock", ratios, whole)
-        starts = {f"against {s.name}": _start_up(side, s) for s in _tuned(suite)}
+        starts = {f"against {s.name}": _start_up(side, s) for s in stock if s.depth}
         starts = {where: found for where, found in starts.items() if found}
         yield _at_most(1.5, f"{side.name}: start-up at most 1.5× stock's", starts)
         if speed := compare.swing_speed(side):

@@ -83,7 +83,10 @@ class Session:
                 for engine in engines:
                     self._attempt(engine, engine.launch)
                 self._together(pool, engines, self._start)
-                self._together(pool, engines, lambda engine: engine.warm_up())
+                self._say("Warming up")
+                # One at a time: `auto` learns from these rounds, and must not time a neighbour.
+                for engine in _working(engines):
+                    self._attempt(engine, engine.warm_up)
                 for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
                     self._measure(list(group))
                 for engine in _working(engines):

@@ -10,7 +10,7 @@ from vllm_accel.bench.suites import PROMPT_TOKENS, Suite
 
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
 Role = Literal["default", "tuned", "ours"]
-# Ours with the lean drafter, with lookup or with both; `low` imposes a poor acceptance.
+# Ours with the lean drafter, with lookup or with both; `low` is both at a poor acceptance.
 Variant = Literal["", "lean", "lookup", "all", "low"]
 
 _DEFAULT_DEPTH = 3
@@ -61,8 +61,10 @@ def sides_of(suite: Suite, device: str, draft_options: Mapping[str, Any]) -> Ite
     has_stock = device == "cuda"
     deepest = len(suite.acceptance) if suite.synthetic else _CEILING
     ceiling = min(deepest, _HYBRID_CEILING if suite.shape.recurrent_layers else _CEILING)
-    # Random tokens give lookup nothing to find.
-    variants: list[Variant] = ["", "lean"] if suite.synthetic else ["", "lean", "lookup", "all"]
+    # Imposed acceptance leaves lookup only its cost, which `all` shows.
+    variants: list[Variant] = (
+        ["", "lean", "all"] if suite.synthetic else ["", "lean", "lookup", "all"]
+    )
 
     sides = [Side(suite, "tuned", 0)]
     # With no drafter, the plugin can only save host time, which large models hide.
@@ -132,9 +134,9 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
             # A dummy drafter would borrow the target's head, which is far larger than its own.
             # An MTP head does so with real weights too.
             config["draft_load_config"] = {"load_format": "auto"}
-    lean = side.variant in ("lean", "all")
+    lean = side.variant in ("lean", "all", "low")
     if side.auto or side.variant:
-        config |= {"lean_drafter": lean, "lookup": side.variant in ("lookup", "all")}
+        config |= {"lean_drafter": lean, "lookup": side.variant in ("lookup", "all", "low")}
     # `auto` gets no tuning, and the lean drafter brings its own.
     if side.role != "default" and not side.auto and not lean:
         config["use_local_argmax_reduction"] = True
