@@ -61,18 +61,19 @@ def plan_capture(
     token_limit = min(workload.max_tokens, affordable)
     request_limit = max(1, min(workload.max_requests, token_limit // min(workload.query_lens)))
     decode_limit = min(request_limit * max(workload.query_lens), token_limit)
-    densities = SIZES_PER_DOUBLING
+    densities: tuple[int, ...] = SIZES_PER_DOUBLING
+    min_step = 1
     if len(workload.query_lens) > 1:
         # Every depth is captured at every size, but wide batches draft less or not at all.
         decode_limit = min(decode_limit, max(request_limit, MAX_VERIFIED_TOKENS))
-        densities = SIZES_PER_DOUBLING[1:]
+        densities, min_step = SIZES_PER_DOUBLING[1:], 2
     mixed_limit = min(token_limit, decode_limit + PROMPT_TOKENS)
 
     # Thin the mixed sizes first: each costs a graph a layer, and most steps are decodes.
     for decode_density in densities:
         for mixed_density in SIZES_PER_DOUBLING:
             plan = CapturePlan(
-                size_grid(request_limit, decode_density)
+                size_grid(request_limit, decode_density, min_step)
                 if decode_requests is None
                 else decode_requests,
                 size_grid(mixed_limit, mixed_density, MIXED_MIN_STEP)
