@@ -21,7 +21,7 @@ SETUP = Setup(
     at_start=(lean.large_vocabulary, lookup.heads_kept),
 )
 # Two rivals in one block of the core are told apart by their 4-bit scores.
-ROUGH_MARGIN = 0.45
+ROUGH_MARGIN = 0.55
 
 
 @pytest.fixture(scope="module")

@@ -37,10 +37,10 @@ def matmul(where):
 
 @pytest.fixture
 def heads(where, monkeypatch):
-    """The module, with a tiny vocabulary counting as large: a core of 250 in two blocks."""
+    """The module, with a tiny vocabulary counting as large: a core of 300 in three blocks."""
     from vllm_accel.worker.v2.spec_decode.lean import head, kernels
 
-    monkeypatch.setattr(head, "SMALL_VOCABULARY", 600)
+    monkeypatch.setattr(head, "MIN_CORE", 300)
     monkeypatch.setattr(kernels, "BLOCK", 128)
     return head
 

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import cycle
 from unittest.mock import patch
 
 import torch
 
 from vllm_accel.simulator import control
+
+TORCH_NPU_STREAMS = 40  # its pool of 32, and a few of its own
 
 
 def managers_only(host):
@@ -86,6 +89,7 @@ def guarded_cache(host):
     (group,) = runner.kv_cache_config.kv_cache_groups
     (victim,) = manager.block_pool.get_new_blocks(1)
     strays, state = host.notes.setdefault("stray_writes", []), {}
+    silent = set(group.layer_names)
 
     def read_caches():
         # Compared as bits, since free memory may hold NaNs. [blocks, heads, block size, content]
@@ -110,7 +114,8 @@ def guarded_cache(host):
             allowed |= {(blocks[i // size], i % size) for i in range(first, end)}
         for name, cache in read_caches().items():
             changed = (cache != state["caches"][name]).any(3).any(1).nonzero().tolist()
-            assert changed, f"{name} wrote nothing, so this guard is not looking at its cache"
+            if changed:  # a step may write just what an earlier run left in its blocks
+                silent.discard(name)
             if outside := [(b, i) for b, i in changed if b and (b, i) not in allowed]:
                 strays.append(f"{name}, {step.num_scheduled_tokens}: (block, offset) {outside}")
 
@@ -118,6 +123,7 @@ def guarded_cache(host):
     host.after_step.append(compare)
     yield
     manager.block_pool.free_blocks([victim])
+    assert not silent, f"{silent} wrote nothing, so this guard is not looking at their caches"
 
 
 @contextmanager
@@ -127,6 +133,21 @@ def counted_steps(host):
     host.before_step.append(lambda _step: readings.append(control.counters()))
     host.after_step.append(lambda _step: counts.append(control.counters() - readings.pop()))
     yield
+
+
+@contextmanager
+def few_streams(max_graphs, host):
+    """At start-up, on the simulator: a device with streams for `max_graphs` graphs and no more."""
+    if not control.is_active():
+        yield
+        return
+    from vllm_accel.backends.npu.backend import NpuBackend
+
+    control.configure(stream_quota=max_graphs + TORCH_NPU_STREAMS)
+    capabilities = replace(NpuBackend.capabilities, max_graphs=max_graphs)
+    with patch.object(NpuBackend, "capabilities", capabilities):
+        yield
+    host.notes["live_graphs"] = control.counters().live_graphs
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def large_vocabulary(host):
 
     patch.object(kernels, "BLOCK", 128).start()  # for good, since a reload reads it too
     with (
-        patch.multiple(head, SMALL_VOCABULARY=0, CORE_SHARE=3 / 4),
+        patch.multiple(head, MIN_CORE=0, CORE_SHARE=3 / 4),
         patch.object(head.GreedyHead, "_choose_core", choose_and_note),
     ):
         yield

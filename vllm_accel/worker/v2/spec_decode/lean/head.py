@@ -17,8 +17,8 @@ from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.worker.v2.spec_decode.lean import kernels
 from vllm_accel.worker.v2.spec_decode.lean.own_tokens import OwnTokens
 
-# A head up to this size is scored whole. EAGLE-3's was cut down by its trainer, who had data.
-SMALL_VOCABULARY = 32_768
+# A smaller core saves a few microseconds. EAGLE-3's head, cut down by its trainer, fits whole.
+MIN_CORE = 32_768
 CORE_SHARE = 1 / 4
 # Each block of the core is padded to a multiple of this, by repeating rows.
 _ALIGNMENT = 16
@@ -125,7 +125,7 @@ class GreedyHead:
     ) -> None:
         self._shard = shard
         weight, total = shard.head.weight, shard.head.org_vocab_size
-        wanted = total if total <= SMALL_VOCABULARY else int(total * CORE_SHARE)
+        wanted = min(total, max(MIN_CORE, int(total * CORE_SHARE)))
         # The frequent tokens may all lie on one rank, so each has room for the whole core.
         self._size = min(wanted, len(weight))
         self.own: OwnTokens | None = None
