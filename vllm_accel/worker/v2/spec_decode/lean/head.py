@@ -1,6 +1,7 @@
 """Low-precision stand-ins for the drafter's head. The head itself is only ever read."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class Shard:
 
     def __init__(self, drafter: nn.Module, vocab_size: int) -> None:
         self._drafter = drafter
-        self.head: VocabParallelEmbedding = drafter.lm_head
+        self.head: Any = drafter.lm_head
         self.vocab_size = vocab_size
 
     def all_tokens(self) -> torch.Tensor:
@@ -57,7 +58,7 @@ class Shard:
 
 
 def head_refusal(
-    drafter: nn.Module, hidden_size: int, vocab_size: int, matmul: type[LowPrecisionMatmul]
+    drafter: Any, hidden_size: int, vocab_size: int, matmul: type[LowPrecisionMatmul]
 ) -> str | None:
     """Why the drafter must keep its own head, if it must. Every rank gives the same answer."""
     head = getattr(drafter, "lm_head", None)
@@ -65,16 +66,17 @@ def head_refusal(
         return "it is no plain lm_head"
     if not isinstance(head.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
         return "it is quantised already"
-    if head.parallel_group or head.org_vocab_size <= len(head.weight) * (head.tp_size - 1):
+    shard = Shard(drafter, vocab_size)
+    weight = shard.head.weight
+    if head.parallel_group or head.org_vocab_size <= len(weight) * (head.tp_size - 1):
         return "it is not spread over the tensor-parallel ranks"
-    if refusal := matmul.refusal(hidden_size, head.weight.dtype):
+    if refusal := matmul.refusal(hidden_size, weight.dtype):
         return refusal
     # States of three sizes, so that a norm, a bias and a soft cap each show.
     states = torch.randn(3, hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
     states *= torch.tensor([[1 / 16], [4], [256]], device="cpu")
-    states = states.to(head.weight.device, head.weight.dtype)
-    shard = Shard(drafter, vocab_size)
-    plain = shard.widen(nn.functional.linear(states, head.weight), shard.all_tokens())
+    states = states.to(weight.device, weight.dtype)
+    plain = shard.widen(nn.functional.linear(states, weight), shard.all_tokens())
     if not _alike(plain.float().cpu(), drafter.compute_logits(states).float().cpu()):
         return "the model's logits are more than its matmul"
     return None

@@ -1,5 +1,7 @@
 """Gives the drafter's own linear layers a low-precision copy of their weight."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -20,9 +22,7 @@ class LeanLinearMethod(UnquantizedLinearMethod):
         super().__init__()
         self.matmul = matmul
 
-    def apply(
-        self, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         output = self.matmul(x.reshape(-1, x.shape[-1]), layer.weight)
         output = output.view(*x.shape[:-1], output.shape[1])
         return output if bias is None else output + bias
@@ -32,7 +32,9 @@ def quantise_layers(
     drafter: nn.Module, target: nn.Module, matmul: type[LowPrecisionMatmul]
 ) -> dict[str, str | None]:
     """For each linear layer, the reason that it was left alone, or None if it was not."""
-    layers = {name: m for name, m in drafter.named_modules() if isinstance(m, LinearBase)}
+    layers: dict[str, Any] = {
+        name: m for name, m in drafter.named_modules() if isinstance(m, LinearBase)
+    }
     # Whoever quantised a drafter chose which of its layers to spare.
     if not all(isinstance(m.quant_method, UnquantizedLinearMethod) for m in layers.values()):
         return dict.fromkeys(layers, "the drafter is quantised already")
@@ -53,7 +55,7 @@ def quantise_layers(
     return reasons
 
 
-def refresh_layers(drafter: nn.Module) -> None:
+def refresh_layers(drafter: Any) -> None:
     for layer in drafter.modules():
         if isinstance(method := getattr(layer, "quant_method", None), LeanLinearMethod):
             method.matmul.load(layer.weight)

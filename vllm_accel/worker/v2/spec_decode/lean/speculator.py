@@ -117,7 +117,7 @@ class LeanSpeculator(AccelSpeculator):
         """Greedy steps of three kernels each, besides the model's own."""
         inputs = (attn_metadata, slot_mappings, num_tokens_across_dp, cudagraph_runtime_mode)
         head, group = self.greedy_head, self._only_cache_group() if attn_metadata else None
-        if head is None or group is None:
+        if head is None or attn_metadata is None or group is None:
             super()._fused_multi_step_decode(
                 num_reqs, num_tokens_padded, *inputs, num_speculative_steps
             )
