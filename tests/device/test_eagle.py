@@ -15,10 +15,12 @@ from tests.device.kit.records import Ask, prompt
 from tests.device.kit.scenarios import SETTINGS
 from tests.device.kit.targets import Recipe, make_tokenizer
 
+MAX_GRAPHS = 80  # the full plan has over 100
 SETUP = Setup(
     Recipe("llama", "eagle"),
     k=3,
     warm_up=True,
+    at_start=(partial(conditions.few_streams, MAX_GRAPHS),),
     # A random model would fill a reply with white space.
     arguments={
         "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}
@@ -35,6 +37,11 @@ def test_the_plugin_serves_the_chosen_device(engine):
     assert engine.facts["async_scheduling"]
     for role in ("round", *MANAGERS):
         assert engine.graphs[role]["max_requests"] == engine.max_num_seqs, engine.graphs
+
+
+@pytest.mark.only_on("simulator")
+def test_the_plan_is_thinned_to_fit_a_small_stream_quota(engine):
+    assert MAX_GRAPHS / 2 < engine.facts["live_graphs"] <= MAX_GRAPHS
 
 
 @scenarios.both_paths
