@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, pairwise
 from unittest.mock import patch
 
 import torch
@@ -152,18 +152,23 @@ def few_streams(max_graphs, host):
 
 @contextmanager
 def graph_memory_noted(host):
-    """At start-up: note the bytes of live tensors before each graph, for each manager."""
+    """At start-up: note the bytes of live tensors that each full graph of each role adds."""
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
-    warm_up, readings = CudaGraphManager._warmup_for_capture, defaultdict(list)
+    warm_up, readings = CudaGraphManager._warmup_for_capture, defaultdict(dict)
 
     def note_and_warm_up(manager, forward):
-        readings[manager.role, id(manager)].append(torch.accelerator.memory_allocated())
+        # By the number of full graphs so far, so piecewise ones leave no reading.
+        live = readings[manager.role, id(manager)]
+        live[len(manager.graphs)] = torch.accelerator.memory_allocated()
         warm_up(manager, forward)
 
     with patch.object(CudaGraphManager, "_warmup_for_capture", note_and_warm_up):
         yield
-    host.notes["live_bytes"] = {role: values for (role, _), values in readings.items()}
+    host.notes["kept_bytes"] = {
+        role: [after - before for before, after in pairwise(live.values())]
+        for (role, _), live in readings.items()
+    }
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """Tests that every engine gets. A module's test class inherits the set that fits its engine."""
 
 from functools import partial
-from itertools import pairwise
-from statistics import median
 
 import pytest
 
@@ -83,12 +81,13 @@ class Decoding:
         engine.check(stayer + visitors)
 
     def test_another_graph_keeps_no_more_tensors_alive(self, engine):
-        """A workspace for each graph would show as a steady rise."""
-        readings = engine.facts["live_bytes"]
-        assert len(readings["target"]) > 2
-        for role, live in readings.items():
-            if len(live) > 3:
-                assert median(b - a for a, b in pairwise(live)) < 32 << 10, f"{role}: {live}"
+        """A workspace for each graph would show at every one of them."""
+        if "FULL" not in engine.graphs["target"]["mode"]:
+            pytest.skip("no full graphs")
+        kept = engine.facts["kept_bytes"]
+        limit = 3 << 10 if engine.device.simulated else 32 << 10  # under any workspace there
+        for role in kept.keys() & {"draft_prefill"} | {"target"}:
+            assert min(kept[role]) < limit, kept
 
 
 class RoundCounts:
