@@ -121,7 +121,7 @@ def copy_instead_of_uva() -> None:
     """
     from vllm.v1.worker.gpu import buffer_utils
 
-    buffer_utils.is_uva_available = lambda: False  # type: ignore[assignment]
+    buffer_utils.is_uva_available = lambda: False
 
 
 def weak_refs_from_torch_npu() -> None:

@@ -36,6 +36,7 @@ class RoleGraphManager(CudaGraphManager):
 
     role: str
     context: GraphContext
+    _capture_descs: dict[CUDAGraphMode, list[BatchExecutionDescriptor]]
 
     @cached_property
     def parameters(self) -> GraphParameters:
