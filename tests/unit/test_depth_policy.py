@@ -1,9 +1,11 @@
 """The policy against a made-up machine, whose true costs it has to find out."""
 
+import json
 import random
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ from vllm_accel.scheduling.policy import DepthPolicy
 DEPTHS = (0, 1, 2, 3, 5, 7)
 GOOD = (0.79, 0.57, 0.43, 0.29, 0.24, 0.14, 0.08)
 POOR = tuple(0.05**position for position in range(1, 8))
+TRACES = json.loads((Path(__file__).parent / "data/load_traces.json").read_text())["traces"]
 
 
 def pad_round(requests, depth):
@@ -114,6 +117,32 @@ def test_a_long_stall_does_not_rule_a_depth_out(seed):
         machine.policy.costs.observe(Load(1, 256), 5, 3 * dense_round(1, 5, 256))
     machine.run(1, 1, GOOD)
     assert machine.run(3, 1, GOOD)[0] >= 0.97 * machine.best(1, GOOD)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rates", [GOOD, POOR])
+@pytest.mark.parametrize(
+    "spoil", [lambda t: 2 * t, lambda t: 0.05, lambda t: 1.08 * t, lambda t: 1e-6]
+)
+def test_live_rounds_overrule_a_spoilt_table(spoil, rates, seed):
+    """Another process may have shared the device while the table was timed."""
+    spoilt = {depth: [(n, spoil(t)) for n, t in row] for depth, row in table().items()}
+    machine = Machine(seed, policy=DepthPolicy(7, spoilt))
+    machine.run(2, 1, rates)
+    assert machine.run(8, 1, rates)[0] >= 0.97 * machine.best(1, rates)
+
+
+@pytest.mark.parametrize("name", TRACES)
+def test_on_a_recorded_load_it_beats_every_fixed_depth(name):
+    def fixed(depth):
+        return sum(
+            seconds * requests * (1 + sum(GOOD[:depth])) / dense_round(requests, depth, 256)
+            for seconds, requests in TRACES[name]
+        )
+
+    machine = Machine(0)
+    made = sum(seconds * machine.run(seconds, n, GOOD)[0] for seconds, n in TRACES[name])
+    assert made > max(map(fixed, DEPTHS))
 
 
 def test_long_contexts_make_deeper_rounds_pay():

@@ -19,6 +19,11 @@ WINDOW = 5
 # A longer stall can spoil a whole window, and a depth that looks dear is never run again. So a
 # depth measured n times is trusted for only TRUST ** n windows of other depths.
 TRUST = 6
+# Real requests only add to the table's time. A round this far below it shows that something
+# else used the device at start-up, and the table is then no guide at that load.
+SPOILT_BELOW = 0.9
+# Stands for a round that the table knows nothing of. Live rounds then supply the whole cost.
+NO_TIME = 1e-6
 
 
 class Load(NamedTuple):
@@ -33,6 +38,7 @@ class Load(NamedTuple):
 
 @dataclass
 class _Cell:
+    uses_table: bool = True
     remainders: dict[int, float] = field(default_factory=dict)  # depth -> seconds a request
     times_measured: Counter[int] = field(default_factory=Counter)
     trusted_for: dict[int, int] = field(default_factory=dict)  # depth -> windows
@@ -45,7 +51,9 @@ class _Cell:
         if depth in self.remainders:
             return self.remainders[depth]
         # More tokens never cost less, and fewer save at most their share.
-        bounds = (cost * min(1, (depth + 1) / (d + 1)) for d, cost in self.remainders.items())
+        bounds = (
+            min(cost, cost * min(1, (depth + 1) / (d + 1))) for d, cost in self.remainders.items()
+        )
         return max(bounds, default=0.0)
 
     def add(self, depth: int, measured: float) -> None:
@@ -85,25 +93,30 @@ class CostModel:
         """The time of a round, for each depth that `load` can have."""
         cell = self._cells.get(load.cell) or _Cell()
         return {
-            # A table that was timed beside another process may be far too high.
-            depth: max(base + load.requests * cell.remainder(depth), base / 4)
+            depth: max(base + load.requests * cell.remainder(depth), NO_TIME)
             for depth in self._table
-            if (base := self._base(load.requests, depth)) is not None
+            if (base := self._base(cell, load.requests, depth)) is not None
         }
 
     def observe(self, load: Load, depth: int, seconds: float) -> None:
         """Add a round in which every request was decoding at `depth`."""
-        if (base := self._base(load.requests, depth)) is None:
-            return
         cell = self._cells.setdefault(load.cell, _Cell())
+        if (base := self._base(cell, load.requests, depth)) is None:
+            return
         if cell.window_depth != depth:
             cell.window_depth, cell.window = depth, []
         cell.window.append((seconds - base) / load.requests)
-        if len(cell.window) == WINDOW:
-            cell.add(depth, median(cell.window))
-            cell.window = []
+        if len(cell.window) < WINDOW:
+            return
+        remainder, cell.window = median(cell.window), []
+        if base + remainder * load.requests < SPOILT_BELOW * base:
+            cell = self._cells[load.cell] = _Cell(uses_table=False)
+            remainder += base / load.requests
+        cell.add(depth, remainder)
 
-    def _base(self, requests: int, depth: int) -> float | None:
+    def _base(self, cell: _Cell, requests: int, depth: int) -> float | None:
         row = self._table.get(depth, [])
         index = bisect_left(row, (requests, 0.0))
-        return row[index][1] if index < len(row) else None
+        if index == len(row):
+            return None
+        return row[index][1] if cell.uses_table else NO_TIME

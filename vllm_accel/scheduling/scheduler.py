@@ -13,12 +13,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_accel.options import MAX_VERIFIED_TOKENS, draft_depths
-from vllm_accel.scheduling.costs import CostModel, CostTable, Load
+from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
 from vllm_accel.scheduling.messages import OutputWithCosts
 from vllm_accel.scheduling.policy import DepthPolicy
-
-# Stands for an unmeasured round. Live rounds then supply the whole cost.
-NO_TIME = 1e-6
 
 
 def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
