@@ -10,6 +10,10 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_accel.errors import AccelError
 
+# The model types that draft without being asked. Others must ask for `auto`: vLLM refuses
+# the MTP heads of some, and a default must not fail a command that works.
+DEFAULT_FAMILIES = ("qwen3_5", "qwen3_next")
+
 
 def _as_mtp(config: PreTrainedConfig) -> PreTrainedConfig | None:
     """The configuration of the MTP head that vLLM would build from `config`."""
@@ -24,12 +28,11 @@ def declares_mtp(target: ModelConfig) -> bool:
 
 
 def bundles_mtp(target: ModelConfig) -> bool:
-    """Whether the head's weights are there too: fine-tunes often drop them."""
-    if not declares_mtp(target):
+    """Whether a default family's head is in the weights too: fine-tunes often drop it."""
+    if not target.hf_config.model_type.startswith(DEFAULT_FAMILIES) or not declares_mtp(target):
         return False
-    past_the_last = f".layers.{target.get_total_num_hidden_layers()}."
     names = get_safetensors_params_metadata(target.model, revision=target.revision)
-    return any("mtp" in name or past_the_last in name for name in names)
+    return any("mtp" in name for name in names)
 
 
 def recognise_head(model: str, revision: str | None) -> str:
