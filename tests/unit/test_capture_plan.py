@@ -9,7 +9,7 @@ from vllm_accel.errors import AccelError
 from vllm_accel.options import MAX_VERIFIED_TOKENS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
-LLAMA_8B_BYTES = 2 * (3 * 14336 + 8 * 4096)
+LLAMA_8B_BYTES = 2 * (3 * 14336 + 8 * 4096) + 32 * 32 * 128 * 4
 
 
 def workload(max_requests, query_lens, bytes_per_token=1000, pieces=35):
@@ -34,7 +34,7 @@ def test_the_full_batch_has_a_graph_and_room_for_a_prompt(max_requests, k):
 
 def test_memory_caps_the_widest_graph():
     plan = plan_capture(workload(1024, (8,), LLAMA_8B_BYTES))
-    assert 4096 <= plan.decode_requests[-1] * 8 <= ACTIVATION_BUDGET_BYTES // LLAMA_8B_BYTES
+    assert 2048 <= plan.decode_requests[-1] * 8 <= ACTIVATION_BUDGET_BYTES // LLAMA_8B_BYTES
     assert plan.mixed_tokens[-1] <= ACTIVATION_BUDGET_BYTES // LLAMA_8B_BYTES
 
 

@@ -6,8 +6,9 @@ from vllm_accel.errors import AccelError
 from vllm_accel.options import MAX_VERIFIED_TOKENS
 
 # Graphs keep the activations of their widest batch for good. At this budget an 8B model
-# gets about 4,400 tokens, where a step is long enough to hide eager launches anyway.
-ACTIVATION_BUDGET_BYTES = 640 << 20
+# gets about 2,000 tokens, where a step is long enough to hide eager launches anyway. That
+# is 1 GiB more than vLLM's default of 512 tokens takes.
+ACTIVATION_BUDGET_BYTES = 1344 << 20
 # A mixed step is a full decode batch plus a prompt chunk of about this many tokens.
 PROMPT_TOKENS = 512
 # Capture time grows with the number of sizes. Eight to a doubling pads by at most 12.5%.
