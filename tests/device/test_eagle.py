@@ -20,7 +20,7 @@ SETUP = Setup(
     Recipe("llama", "eagle"),
     k=3,
     warm_up=True,
-    at_start=(partial(conditions.few_streams, MAX_GRAPHS),),
+    at_start=(partial(conditions.few_streams, MAX_GRAPHS), conditions.small_logits_chunks),
     # A random model would fill a reply with white space.
     arguments={
         "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}

@@ -150,6 +150,11 @@ def few_streams(max_graphs, host):
     host.notes["live_graphs"] = control.counters().live_graphs
 
 
+def small_logits_chunks(host):
+    """At start-up: verify four requests at a time, as a wide batch over a real vocabulary is."""
+    return patch("vllm_accel.worker.v2.round.verify.LOGITS_BUDGET_BYTES", 1)
+
+
 @contextmanager
 def graph_memory_noted(host):
     """At start-up: note the bytes of live tensors that each full graph of each role adds."""
