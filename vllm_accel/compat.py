@@ -7,7 +7,7 @@ imports what it patches.
 import atexit
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import contextmanager
 from copy import copy
 from functools import cache, partial
@@ -225,3 +225,22 @@ def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
         return create(resolved, target_model_config, target_parallel_config)
 
     EngineArgs.create_speculative_config = create_resolved
+
+
+@cache
+def publish_with_log_stats(publish: Callable[[Any], Awaitable[None]], worker_class: str) -> None:
+    """Have a server of `worker_class` await `publish(client)` whenever it logs its statistics.
+
+    A stat logger plugin sees none of a worker's own figures, and installing one overrides
+    --disable-log-stats. This can go when a worker can add to the scheduler's statistics.
+    """
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    log_stats = AsyncLLM.do_log_stats
+
+    async def log_and_publish(client: Any) -> None:
+        await log_stats(client)
+        if client.log_stats and client.vllm_config.parallel_config.worker_cls == worker_class:
+            await publish(client)
+
+    AsyncLLM.do_log_stats = log_and_publish

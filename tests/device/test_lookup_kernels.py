@@ -151,6 +151,9 @@ def test_random_traffic_follows_the_rule(where, device, k, width):
     reported = rig.lookup.counts()
     assert {(s, name): reported[s][name] for s in reported for name in reported[s]} == counts
     assert min(counts.values()) > 0 and len(bars) > 1
+    assert rig.lookup.earlier_counts() == {}
+    torch.accelerator.synchronize()
+    assert rig.lookup.earlier_counts() == reported
 
 
 def test_a_span_replaces_the_head_or_extends_it(where):

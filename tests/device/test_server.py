@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -47,6 +48,7 @@ class Server:
         # The flag alone must reach the engine's process. The development routes give the report.
         environment = os.environ | device.environment | {"VLLM_SERVER_DEV_MODE": "1"}
         del environment["VLLM_ACCEL_DEVICE"]
+        environment["VLLM_LOG_STATS_INTERVAL"] = "1"  # so the metrics are fetched mid-reply too
         self.log = log
         with log.open("w") as output:
             self.process = psutil.Popen(
@@ -82,9 +84,10 @@ class Server:
         )
         return Reply(Ask(answer["prompt_token_ids"]), answer["choices"][0]["token_ids"])
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return sum(s.value for family in families for s in family.samples if s.name == name)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +139,38 @@ def test_replies_are_transformers_own_with_drafts_accepted(server, device):
     assert report["steps"]["round"]["full"] >= length / (K + 1), report
     assert set(report["fallbacks"]) == {"prefill"}, report
     assert not any("eager" in modes for modes in report["steps"].values()), report
+
+
+def test_the_metrics_catch_up_with_the_report(server):
+    server.chat(QUESTIONS[0], 6)
+    deadline = time.monotonic() + 60
+    while True:
+        # A step that was scheduled ahead may still run after the reply.
+        (report,) = server.post("/collective_rpc", method="accel_report")["results"]
+        steps = sum(report["depths"].values())
+        if server.metric("vllm_accel:depth_steps_total", depth=str(K)) == steps:
+            break
+        assert time.monotonic() < deadline, server.tail()
+        time.sleep(0.5)
+
+    def ours(series, **labels):
+        return server.metric(f"vllm_accel:{series}_total", model_name=MODEL, engine="0", **labels)
+
+    assert ours("steps", role="round", mode="full") == report["steps"]["round"]["full"] > 0
+    assert ours("fallbacks", reason="prefill") == ours("steps", role="target") > 0
+    assert ours("host_waits") == report["host_waits"]
+    assert ours("target_tokens", kind="padding") == report["target_tokens"]["padding"] > 0
+    assert ours("target_tokens", kind="real") >= (K + 1) * ours("steps", role="round")
+
+
+def test_the_log_has_one_start_up_table(server, device):
+    log = server.log.read_text(errors="replace")
+    assert log.count("vllm_accel: ready") == 1
+    assert f"device: {device.kind}:0 (" in log and f"drafter: eagle, depth {K}" in log
+    for role in ("target", "draft_prefill", "draft_decode", "round"):
+        row = rf" {role} +FULL\w* +[1-9]\d* +1-2 +1-\d+ +\d+ MiB +[\d.]+ s"
+        assert re.search(row, log), server.tail()
+    assert "no downgrades" in log
 
 
 def test_sigterm_ends_every_process_cleanly(server):

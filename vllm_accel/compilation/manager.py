@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 )
 
 from vllm_accel.backends.base import DeviceBackend, GraphParameters, LengthSource
-from vllm_accel.observability.coverage import Coverage
+from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
 
 
 @dataclass
@@ -36,6 +36,7 @@ class RoleGraphManager(CudaGraphManager):
 
     role: str
     context: GraphContext
+    capture_cost = CaptureCost()
     _capture_descs: dict[CUDAGraphMode, list[BatchExecutionDescriptor]]
 
     @cached_property
@@ -60,7 +61,8 @@ class RoleGraphManager(CudaGraphManager):
             return record
 
         title = f"Capturing {self.role} graphs"
-        super().capture(create_recording_fn, title, stream or self.context.stream)
+        with measure_capture() as self.capture_cost:
+            super().capture(create_recording_fn, title, stream or self.context.stream)
         self.context.stream = self.capture_stream
 
     def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:

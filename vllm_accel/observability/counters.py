@@ -23,6 +23,7 @@ class StepCounters:
         self._fallbacks: Counter[str] = Counter()
         self._depths: Counter[int] = Counter()
         self._host_waits = 0
+        self._real_tokens = self._padded_tokens = 0
 
     def start(self) -> None:
         """Begin to count. Warm-up and capture run steps too, which are not the user's."""
@@ -45,6 +46,12 @@ class StepCounters:
         if self._serving:
             self._depths[depth] += 1
 
+    def tokens(self, real: int, padded: int) -> None:
+        """Count a pass of the target over `padded` rows, `real` of them the requests'."""
+        if self._serving:
+            self._real_tokens += real
+            self._padded_tokens += padded
+
     def host_wait(self) -> None:
         if self._serving:
             self._host_waits += 1
@@ -54,5 +61,9 @@ class StepCounters:
             "steps": {role: dict(modes) for role, modes in self._steps.items()},
             "fallbacks": dict(self._fallbacks),
             "depths": {str(depth): count for depth, count in sorted(self._depths.items())},
+            "target_tokens": {
+                "real": self._real_tokens,
+                "padding": self._padded_tokens - self._real_tokens,
+            },
             "host_waits": self._host_waits,
         }

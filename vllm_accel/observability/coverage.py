@@ -1,9 +1,11 @@
-"""Which batches each role's graphs cover, said once at start-up."""
+"""Which batches a role's graphs cover, and what it cost to capture them."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from vllm_accel.observability.counters import logger
+import torch
 
 
 @dataclass(frozen=True)
@@ -14,24 +16,22 @@ class Coverage:
     max_tokens: int  # in any graph
 
 
-def log_coverage(roles: Mapping[str, Coverage], max_num_seqs: int) -> None:
-    for role, graphs in roles.items():
-        if not graphs.count:
-            logger.info("vllm_accel: %s runs eagerly", role)
-            continue
-        logger.info(
-            "vllm_accel: %s has %d %s graphs, for up to %d tokens",
-            role,
-            graphs.count,
-            graphs.mode,
-            graphs.max_tokens,
-        )
-        if 0 < graphs.max_requests < max_num_seqs:
-            logger.warning(
-                "vllm_accel: %s has no full graph for %d to %d requests, so those batches run "
-                "slower. Raise decode_cudagraph_capture_request_sizes in --compilation-config "
-                "(and --max-num-batched-tokens to hold them), or lower --max-num-seqs.",
-                role,
-                graphs.max_requests + 1,
-                max_num_seqs,
-            )
+@dataclass
+class CaptureCost:
+    num_bytes: int = 0
+    seconds: float = 0.0
+
+
+@contextmanager
+def measure_capture() -> Iterator[CaptureCost]:
+    """The cost is filled in when the block ends."""
+    cost, free_before, start = CaptureCost(), _free_bytes(), time.perf_counter()
+    yield cost
+    cost.num_bytes = max(0, free_before - _free_bytes())
+    cost.seconds = time.perf_counter() - start
+
+
+def _free_bytes() -> int:
+    torch.accelerator.synchronize()
+    torch.accelerator.empty_cache()
+    return torch.accelerator.get_memory_info()[0]

@@ -28,11 +28,13 @@ class AccelPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
-        # This module needs vLLM's engine arguments, which need a resolved platform.
+        # These modules need parts of vLLM that need a resolved platform.
+        from vllm_accel.observability.metrics import publish
         from vllm_accel.scheduling.auto import resolve_speculation
 
         super().pre_register_and_update(parser)
         compat.resolve_speculation_first(resolve_speculation)
+        compat.publish_with_log_stats(publish, WORKER_CLASS)
         if parser is not None:
             add_device_flag(parser)
 

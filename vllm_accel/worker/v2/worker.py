@@ -15,6 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_accel.backends.base import current_backend
 from vllm_accel.observability.counters import logger
+from vllm_accel.observability.metrics import Sample
 
 
 class AccelWorker(Worker):
@@ -87,3 +88,8 @@ class AccelWorker(Worker):
         """What ran from graphs and what did not. Call it through `collective_rpc`."""
         report: dict[str, Any] = self.model_runner.report()
         return report
+
+    def accel_metrics(self) -> tuple[int, list[Sample]]:
+        """This engine's index and its new counts. Only the front end may call it."""
+        samples = [] if self.vllm_config.is_mm_encoder_only else self.model_runner.take_metrics()
+        return self.parallel_config.data_parallel_index, samples

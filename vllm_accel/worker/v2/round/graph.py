@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 from vllm.config import CUDAGraphMode
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -20,7 +19,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_accel import compat
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
-from vllm_accel.observability.coverage import Coverage
+from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
 from vllm_accel.scheduling.costs import CostTable
 from vllm_accel.worker.v2.host_lengths import HostLengths
 from vllm_accel.worker.v2.round.buffers import NUM_REJECTED, RoundBuffers
@@ -75,11 +74,15 @@ class RoundGraph:
         self._draft: StageGraphManager | None = None
         self._batch: _Batch | None = None
         self.in_progress = False
+        self.capture_cost = CaptureCost()
 
     def capture(self) -> int:
         """Capture every stage on a batch of pad rows. Returns the bytes that this took."""
-        free_before = self._free_bytes()
-        with freeze_gc_for_cudagraph_capture(), compat.capturable_gdn_metadata():
+        with (
+            measure_capture() as self.capture_cost,
+            freeze_gc_for_cudagraph_capture(),
+            compat.capturable_gdn_metadata(),
+        ):
             # Where attention metadata is made of host values, each round builds it anew.
             if not self._host_lengths:
                 self._inputs = self._capture_stage("round inputs", self._stages.inputs)
@@ -90,7 +93,7 @@ class RoundGraph:
                 )
             if self._runner.speculator is not None:
                 self._draft = self._capture_stage("round draft", self._stages.draft)
-        return max(0, free_before - self._free_bytes())
+        return self.capture_cost.num_bytes
 
     def _capture_stage(self, name: str, stage: Callable[[InputBatch], Work]) -> StageGraphManager:
         def create_forward_fn(shape: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], object]:
@@ -104,12 +107,6 @@ class RoundGraph:
         manager = StageGraphManager(name, self._target)
         manager.capture(create_forward_fn)
         return manager
-
-    @staticmethod
-    def _free_bytes() -> int:
-        torch.accelerator.synchronize()
-        torch.accelerator.empty_cache()
-        return torch.accelerator.get_memory_info()[0]
 
     def measure_costs(self) -> CostTable:
         """Time every shape. Call it before any request is seated, so that all rows are pads."""
@@ -183,6 +180,7 @@ class RoundGraph:
         if self._host_lengths:
             self._lengths.begin_step(batch.slots, batch.query_lens)
         self._forward(batch.shape)
+        runner.counters.tokens(step.total_num_scheduled_tokens, batch.shape.num_tokens)
         self.in_progress = True
 
     def _forward(self, shape: BatchExecutionDescriptor) -> None:

@@ -17,7 +17,8 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 
 from vllm_accel.compilation.manager import GraphContext
 from vllm_accel.errors import AccelError
-from vllm_accel.observability.counters import StepCounters, logger
+from vllm_accel.observability.counters import StepCounters
+from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.options import SpeculationOptions
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 from vllm_accel.worker.v2.spec_decode.graph_modes import EAGER, DraftGraphModes, draft_graph_modes
@@ -104,12 +105,10 @@ class AccelSpeculator(TargetDependentARSpeculator):
         )
         modes = draft_graph_modes(target_mode, support.min_cg_support)
         if modes.prefill != target_mode:
-            logger.warning_once(
-                "vllm_accel: the drafter's graphs are %s, not %s, because %s supports no more "
-                "for its shapes. Choose another attention_backend in --speculative-config.",
-                modes.prefill.name,
-                target_mode.name,
-                support.min_cg_attn_backend,
+            note_downgrade(
+                f"the drafter's graphs are {modes.prefill.name}, not {target_mode.name}, because "
+                f"{support.min_cg_attn_backend} supports no more for its shapes",
+                "Choose another attention_backend in --speculative-config.",
             )
         return modes
 

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from vllm_accel.observability.counters import logger
+from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.lean.advance import advance
 from vllm_accel.worker.v2.spec_decode.lean.core import rank_tokens
 from vllm_accel.worker.v2.spec_decode.lean.head import GreedyHead, SamplingHead, Shard, head_refusal
@@ -32,7 +33,10 @@ class LeanSpeculator(AccelSpeculator):
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         if self.speculative_config.prefill_context_kv_only:
-            logger.info("vllm_accel: no lean drafter, as prefill_context_kv_only drafts nothing.")
+            note_downgrade(
+                "no lean drafter, as prefill_context_kv_only drafts nothing",
+                'Set "lean_drafter": false in --speculative-config.',
+            )
             return
         matmul = self.context.backend.low_precision_matmul()
         vocab_size = self.vllm_config.model_config.get_vocab_size()
@@ -52,9 +56,9 @@ class LeanSpeculator(AccelSpeculator):
         config = self.vllm_config.model_config
         tokenizer = cached_tokenizer_from_config(config)
         if tokenizer is None:
-            logger.warning(
-                "vllm_accel: with skip_tokenizer_init, the lean drafter's core is the lowest ids. "
-                "Load the tokenizer to draft well in languages whose ids are high."
+            note_downgrade(
+                "with skip_tokenizer_init, the lean drafter's core is the lowest ids",
+                "Load the tokenizer to draft well in languages whose ids are high.",
             )
             stops = getattr(config.hf_text_config, "eos_token_id", None)
             return rank_tokens(config.get_vocab_size(), [], np.ravel(stops or []).tolist())

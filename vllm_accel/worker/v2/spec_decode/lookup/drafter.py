@@ -1,14 +1,16 @@
 """Revises the head's finished drafts, in two launches that a graph can capture."""
 
+import numpy as np
 import torch
 from vllm.utils.mem_utils import format_gib
 from vllm.v1.worker.gpu import buffer_utils
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_accel.errors import AccelError
-from vllm_accel.observability.counters import logger
+from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
 from vllm_accel.worker.v2.spec_decode.lookup.proposals import make_certain
@@ -25,6 +27,7 @@ class Lookup:
         max_num_reqs, device = len(history.lengths), history.lengths.device
         self._keys = new_keys(max_num_reqs, k, device)
         self._chooser = Chooser(max_num_reqs, k, device)
+        self._copy: tuple[np.ndarray, torch.Event] | None = None
 
     def revise(
         self, step: Drafted, temperature: torch.Tensor, logits: DraftLogitsCache | None
@@ -43,11 +46,28 @@ class Lookup:
 
     def counts(self) -> dict[str, dict[str, int]]:
         """Drafts that were verified, and those accepted, by source. It waits for the device."""
-        totals = self._chooser.counts.cpu().sum(0).tolist()
-        return {
-            source: {"drafts": drafts, "accepted": accepted}
-            for source, (drafts, accepted) in zip(("head", "lookup"), totals, strict=True)
-        }
+        return _by_source(self._chooser.counts.cpu().numpy())
+
+    def earlier_counts(self) -> dict[str, dict[str, int]]:
+        """`counts` as an earlier call copied them, or nothing if that copy has not landed."""
+        earlier = {}
+        if self._copy is not None:
+            counts, copied = self._copy
+            if not copied.query():
+                return {}
+            earlier = _by_source(counts)
+        counts, copied = async_copy_to_np(self._chooser.counts), torch.Event()
+        copied.record(torch.accelerator.current_stream())
+        self._copy = counts, copied
+        return earlier
+
+
+def _by_source(counts: np.ndarray) -> dict[str, dict[str, int]]:
+    totals = counts.sum(0).tolist()
+    return {
+        source: {"drafts": drafts, "accepted": accepted}
+        for source, (drafts, accepted) in zip(("head", "lookup"), totals, strict=True)
+    }
 
 
 def build_lookup(speculator: DraftModelSpeculator, states: RequestState) -> Lookup:
@@ -68,10 +88,10 @@ def _move_history_to_device(states: RequestState) -> None:
     if not buffer_utils.is_uva_available():
         return
     if tokens.nbytes > MAX_SHARE_OF_DEVICE * torch.accelerator.get_memory_info()[1]:
-        logger.info(
-            "vllm_accel: lookup reads the requests' tokens from host memory, since they would "
-            "take %s GiB of the device's. Lower --max-num-seqs or --max-model-len to speed it up.",
-            format_gib(tokens.nbytes),
+        note_downgrade(
+            "lookup reads the requests' tokens from host memory, since they would take "
+            f"{format_gib(tokens.nbytes)} GiB of the device's",
+            "Lower --max-num-seqs or --max-model-len.",
         )
         return
     states.all_token_ids = buffer_utils.StagedWriteTensor(tokens.shape, tokens.dtype, states.device)

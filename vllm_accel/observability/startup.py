@@ -1,0 +1,89 @@
+"""The start-up table: what was captured, and what runs slower than it could."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tabulate import tabulate
+from vllm.config import VllmConfig
+
+from vllm_accel.observability.counters import logger
+from vllm_accel.observability.coverage import CaptureCost, Coverage
+from vllm_accel.options import SpeculationOptions, draft_depths
+
+_HEADERS = ("role", "mode", "graphs", "requests", "tokens", "memory", "capture")
+_WIDEN = (
+    "Raise decode_cudagraph_capture_request_sizes in --compilation-config (and "
+    "--max-num-batched-tokens to hold them), or lower --max-num-seqs."
+)
+_TURN_ON = (
+    "Remove --enforce-eager, enforce_eager in --speculative-config and cudagraph_mode in "
+    "--compilation-config. If none is set, choose another attention backend."
+)
+OTHER_BACKEND = "Choose another --attention-backend, or attention_backend in --speculative-config."
+# By how the obstacle begins. Every other obstacle names a feature.
+_ROUND_CURES = {"graphs are off": _TURN_ON, "no full": _TURN_ON, "attention backend": OTHER_BACKEND}
+_DO_WITHOUT = "Serve without that feature, if you can. The other roles keep their graphs."
+
+# From cause to cure. The parts of a worker add to it as they start, and the table empties it.
+_noted: dict[str, str] = {}
+
+
+class Role(NamedTuple):
+    name: str
+    graphs: Coverage
+    cost: CaptureCost
+
+
+def note_downgrade(cause: str, cure: str) -> None:
+    _noted[cause] = cure
+
+
+def note_no_round(obstacle: str) -> None:
+    cures = (cure for start, cure in _ROUND_CURES.items() if obstacle.startswith(start))
+    note_downgrade(f"no round graph: {obstacle}", next(cures, _DO_WITHOUT))
+
+
+def describe_drafter(config: VllmConfig) -> str:
+    if config.speculative_config is None:
+        return "none"
+    options, depths = SpeculationOptions.of(config), "/".join(map(str, draft_depths(config)))
+    parts = [config.speculative_config.method, f"depth {depths}"]
+    parts += ["lean"] * options.lean_drafter + ["lookup"] * options.lookup
+    return ", ".join(parts)
+
+
+def log_table(device: str, drafter: str, roles: Sequence[Role], max_num_seqs: int) -> None:
+    causes = defaultdict(list)
+    for cause, cure in (*_gaps(roles, max_num_seqs), *_noted.items()):
+        causes[cure].append(cause)
+    _noted.clear()
+    lines = [f"device: {device}", f"drafter: {drafter}", tabulate(map(_row, roles), _HEADERS)]
+    for cure, alike in causes.items():
+        lines += [*(f"downgrade: {cause}" for cause in alike), f"  cure: {cure}"]
+    if not causes:
+        lines.append("no downgrades")
+    level = logging.WARNING if causes else logging.INFO
+    logger.log(level, "vllm_accel: ready\n%s", "\n".join(lines))
+
+
+def _row(role: Role) -> tuple[object, ...]:
+    name, graphs, cost = role
+    return (
+        name,
+        graphs.mode if graphs.count else "eager",
+        graphs.count,
+        *(f"1-{most}" if most else "-" for most in (graphs.max_requests, graphs.max_tokens)),
+        f"{cost.num_bytes / 2**20:.0f} MiB",
+        f"{cost.seconds:.1f} s",
+    )
+
+
+def _gaps(roles: Sequence[Role], max_num_seqs: int) -> Iterator[tuple[str, str]]:
+    for name, graphs, _ in roles:
+        if not graphs.count:
+            yield f"{name} runs eagerly", _TURN_ON
+        elif 0 < graphs.max_requests < max_num_seqs:
+            missing = f"{graphs.max_requests + 1} to {max_num_seqs}"
+            yield f"{name} has no full graph for {missing} requests", _WIDEN
