@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test lint test-unit test-host test-simulated test-device
+.PHONY: setup doctor serve test lint test-unit test-host test-simulated test-device
 .NOTPARALLEL:
 
 setup: .venv/.ready .venv-ascend/.ready
@@ -41,6 +41,10 @@ endif
 	$(UV) venv --allow-existing --python 3.11 .venv-ascend
 	$(INSTALL) .venv-ascend triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 setuptools
 	touch $@
+
+doctor: .venv/.ready
+	$(if $(filter simulator,$(DEVICE)),$(SIMULATE)) $(BIN)/vllm-accel doctor \
+		$(addprefix --device ,$(DEVICE:simulator=npu))
 
 serve: .venv/.ready
 	@exec examples/serve.sh $(PORT)

@@ -204,6 +204,24 @@ def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
 
 
 @cache
+def check_arguments_first(check: Callable[[Any], None]) -> None:
+    """Let `check` see the engine's arguments before vLLM reads the model.
+
+    vLLM's own validation comes before every platform hook, and names no cure. This can go when
+    `Platform` gets a hook on `EngineArgs`.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_model_config
+
+    def create_checked(args: Any) -> Any:
+        check(args)
+        return create(args)
+
+    EngineArgs.create_model_config = create_checked
+
+
+@cache
 def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
     """Let `resolve` rewrite the user's speculative settings before vLLM reads them.
 

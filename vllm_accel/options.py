@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_KEY = "vllm_accel"
+CONFIG_KEY = "vllm_accel"
 # Each depth costs a set of graphs, and past 3 neighbours differ by a percent or two.
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11)
 # Past about this many tokens a pass is bound by compute, and verifying more cannot pay.
@@ -22,12 +22,12 @@ class SpeculationOptions:
     @classmethod
     def of(cls, config: "VllmConfig") -> "SpeculationOptions":
         extra = config.additional_config
-        return cls(**extra.get(_KEY, {})) if isinstance(extra, dict) else cls()
+        return cls(**extra.get(CONFIG_KEY, {})) if isinstance(extra, dict) else cls()
 
     def added_to(self, additional_config: dict[str, Any]) -> dict[str, Any]:
         if self == SpeculationOptions():
             return additional_config
-        return {**additional_config, _KEY: asdict(self)}
+        return {**additional_config, CONFIG_KEY: asdict(self)}
 
 
 def draft_depths(config: "VllmConfig") -> list[int]:

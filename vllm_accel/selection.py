@@ -17,7 +17,7 @@ from vllm_accel.compat import check_vllm_version
 from vllm_accel.errors import AccelError
 
 DEVICE_VARIABLE = "VLLM_ACCEL_DEVICE"
-_PLUGIN_NAME = "accel"
+PLUGIN_NAME = "accel"
 _SIMULATOR_HINT = "To try a simulated NPU, put `vllm-accel simulate --` before the command."
 
 
@@ -56,11 +56,11 @@ class _Device(NamedTuple):
 
 
 # In the order of the probe. Whoever has set CANN up beside a GPU means to use it.
-_DEVICES = {
+DEVICES = {
     "npu": _Device("vllm_accel.platform.npu.NpuPlatform", _why_no_npu),
     "cuda": _Device("vllm_accel.platform.cuda.AccelCudaPlatform", _why_no_cuda),
 }
-_CHOICES = ("auto", *sorted(_DEVICES))
+_CHOICES = ("auto", *sorted(DEVICES))
 
 
 def select_platform() -> str | None:
@@ -74,7 +74,7 @@ def select_platform() -> str | None:
         return None
     _refuse_other_plugins()
     os.environ[DEVICE_VARIABLE] = device
-    return _DEVICES[device].platform
+    return DEVICES[device].platform
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
@@ -104,14 +104,14 @@ def _choose_device() -> str | None:
     for source, value in (("--device ", flag), (f"{DEVICE_VARIABLE}=", variable)):
         if value is None or (name := value.lower()) == "auto":
             continue
-        if name not in _DEVICES:
+        if name not in DEVICES:
             raise AccelError(f"{source}{value}: no such device. Choose {', '.join(_CHOICES)}.")
         check_vllm_version()
-        if reason := _DEVICES[name].why_missing():
+        if reason := DEVICES[name].why_missing():
             raise AccelError(f"{source}{value} cannot be used: {reason}. {_SIMULATOR_HINT}")
         return name
 
-    for name, device in _DEVICES.items():
+    for name, device in DEVICES.items():
         if device.why_missing() is None:
             check_vllm_version()
             return name
@@ -150,7 +150,7 @@ def _refuse_other_plugins() -> None:
 
     allowed = envs.VLLM_PLUGINS
     for plugin in entry_points(group="vllm.platform_plugins"):
-        if plugin.name == _PLUGIN_NAME or (allowed is not None and plugin.name not in allowed):
+        if plugin.name == PLUGIN_NAME or (allowed is not None and plugin.name not in allowed):
             continue
         try:
             is_active = plugin.load()() is not None
@@ -159,6 +159,6 @@ def _refuse_other_plugins() -> None:
         if is_active:
             raise AccelError(
                 f"The platform plugin `{plugin.name}` is active too, and vLLM takes only one. "
-                f"Uninstall one of them, or choose: VLLM_PLUGINS={_PLUGIN_NAME} or "
+                f"Uninstall one of them, or choose: VLLM_PLUGINS={PLUGIN_NAME} or "
                 f"VLLM_PLUGINS={plugin.name}."
             )

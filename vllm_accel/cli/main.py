@@ -11,6 +11,7 @@ from vllm_accel.errors import AccelError
 
 # Each has a module here with `add_arguments(parser)` and `run(args)`.
 _COMMANDS = {
+    "doctor": "check this installation, and a command line for `vllm serve`",
     "simulate": "run a command on simulated Ascend NPUs",
     "bench": "compare speed with stock vLLM, side by side",
 }

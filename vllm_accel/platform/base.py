@@ -8,6 +8,7 @@ from vllm_accel import compat
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.compilation.sizes import apply_capture_plan
 from vllm_accel.options import SpeculationOptions
+from vllm_accel.platform.failed import end_commands_with_one_line
 from vllm_accel.selection import add_device_flag
 
 if TYPE_CHECKING:
@@ -30,16 +31,22 @@ class AccelPlatform(Platform):
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
         # These modules need parts of vLLM that need a resolved platform.
         from vllm_accel.observability.metrics import publish
+        from vllm_accel.platform.arguments import check_arguments
         from vllm_accel.scheduling.auto import resolve_speculation
 
         super().pre_register_and_update(parser)
+        compat.check_arguments_first(check_arguments)
         compat.resolve_speculation_first(resolve_speculation)
         compat.publish_with_log_stats(publish, WORKER_CLASS)
         if parser is not None:
             add_device_flag(parser)
+            end_commands_with_one_line()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_accel.platform.arguments import check_depth
+
+        check_depth(vllm_config)
         super().apply_config_platform_defaults(vllm_config)
         apply_capture_plan(vllm_config, cls.device_backend().capabilities.max_graphs)
 

@@ -1,7 +1,8 @@
-"""Stops vLLM when the platform cannot be chosen."""
+"""Stops vLLM when the platform cannot be chosen, or a setting is refused."""
 
 import logging
 import sys
+from types import TracebackType
 from typing import ClassVar
 
 from vllm_accel.errors import AccelError
@@ -25,3 +26,18 @@ def fail(error: Exception) -> str:
     logging.getLogger(__name__).error("vllm_accel: %s", error)
     FailedPlatform.error = error
     return f"{__name__}.{FailedPlatform.__name__}"
+
+
+def end_commands_with_one_line() -> None:
+    """Leave the traceback off an `AccelError` that ends a vLLM command."""
+    if vllm_arguments() is None:
+        return
+    show_others = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, AccelError):
+            print(f"vllm_accel: {error}", file=sys.stderr)
+        else:
+            show_others(kind, error, trace)
+
+    sys.excepthook = show

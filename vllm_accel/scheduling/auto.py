@@ -25,7 +25,7 @@ def resolve_speculation(
     args: EngineArgs, target: ModelConfig, parallel: ParallelConfig
 ) -> tuple[dict[str, Any] | None, SpeculationOptions]:
     """vLLM's speculative settings, with the --spec-* flags folded in, and our own."""
-    settings = _given_settings(args)
+    settings = given_settings(args)
     by_default = not settings and _drafts_by_default(args, target, parallel)
     if by_default:
         settings = {"method": "auto"}
@@ -62,7 +62,7 @@ def resolve_speculation(
     return settings, SpeculationOptions(auto_depth=not lockstep, **switches)
 
 
-def _given_settings(args: EngineArgs) -> dict[str, Any]:
+def given_settings(args: EngineArgs) -> dict[str, Any]:
     given = (args.speculative_config or {}).items()
     settings = {key.replace("-", "_"): value for key, value in given}
     for flag, key, value in (

@@ -125,15 +125,23 @@ def _other_attention(config: "VllmConfig") -> str:
     return _join(backend and backend.name for backend in chosen)
 
 
-def _blocks_capture(config: "VllmConfig") -> str:
-    if not config.compilation_config.cudagraph_mode:
-        return ""
+def _batch_invariant() -> str:
+    return _unless(os.getenv("VLLM_BATCH_INVARIANT", "0") == "0", "VLLM_BATCH_INVARIANT")
+
+
+def _blocks_capture() -> str:
     settings = (("TASK_QUEUE_ENABLE", "2"), ("ASCEND_LAUNCH_BLOCKING", "1"))
     return _join(os.getenv(name) == value and f"{name}={value}" for name, value in settings)
 
 
 _DENSE = "Serve a dense Llama, Qwen2, Qwen3 or MiMo text model."
 _DROP = "Leave it out."
+_BATCH_INVARIANCE = Refusal("batch invariance", lambda _: _batch_invariant(), "Unset it.")
+_LAUNCH_MODE = Refusal(
+    "graphs with this launch mode",
+    lambda c: _blocks_capture() if c.compilation_config.cudagraph_mode else "",
+    "Unset it, or pass --enforce-eager.",
+)
 
 # The first match is reported, so a general cause comes before its consequences.
 REFUSALS = (
@@ -256,11 +264,7 @@ REFUSALS = (
         ),
         "Leave `mode` out of --compilation-config: graphs do not need it.",
     ),
-    Refusal(
-        "batch invariance",
-        lambda c: _unless(os.getenv("VLLM_BATCH_INVARIANT", "0") == "0", "VLLM_BATCH_INVARIANT"),
-        "Unset it.",
-    ),
+    _BATCH_INVARIANCE,
     Refusal(
         "float64 sampling", lambda c: _flags(use_fp64_gumbel=c.model_config.use_fp64_gumbel), _DROP
     ),
@@ -268,7 +272,7 @@ REFUSALS = (
     Refusal(
         "vLLM's profilers", lambda c: _flags(profiler_config=c.profiler_config.profiler), _DROP
     ),
-    Refusal("graphs with this launch mode", _blocks_capture, "Unset it, or pass --enforce-eager."),
+    _LAUNCH_MODE,
 )
 
 
@@ -276,3 +280,9 @@ def check_supported(config: "VllmConfig") -> None:
     for refusal in REFUSALS:
         if found := refusal.find(config):
             raise AccelError(refusal.message(found))
+
+
+def refused_variables() -> list[str]:
+    """The refusals that the environment alone would bring on a default command line."""
+    found = ((_BATCH_INVARIANCE, _batch_invariant()), (_LAUNCH_MODE, _blocks_capture()))
+    return [refusal.message(variables) for refusal, variables in found if variables]

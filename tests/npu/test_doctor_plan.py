@@ -1,0 +1,117 @@
+"""Command lines, through the doctor and so through the configuration that `vllm serve` builds."""
+
+import json
+import sys
+
+import pytest
+from transformers import AutoConfig
+from vllm.model_executor.models import registry
+
+from tests.npu.configs import SHAPE
+from vllm_accel.doctor.rehearsal import _environment
+from vllm_accel.doctor.report import Report
+from vllm_accel.errors import AccelError
+from vllm_accel.platform.failed import end_commands_with_one_line
+
+
+@pytest.fixture
+def examine(tmp_path, monkeypatch):
+    from vllm_accel.doctor.plan import add_plan
+
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+    config = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **SHAPE)
+    config.to_json_file(tmp_path / "config.json", use_diff=False)
+
+    def examine(*flags, **speculation):
+        eagle = {"method": "eagle", "model": str(tmp_path), "num_speculative_tokens": 3}
+        line = [str(tmp_path), "--skip-tokenizer-init", "--max-num-seqs=6", *flags]
+        report = Report()
+        add_plan(report, [*line, "--speculative-config", json.dumps(eagle | speculation)])
+        return report
+
+    return examine
+
+
+def warnings(report):
+    return [check.message for check in report.checks if check.status == "warning"]
+
+
+def test_the_default_plan_covers_every_batch(examine):
+    report = examine(num_speculative_tokens=16, lookup=True)
+    assert report.plan.decode_requests == [1, 2, 3, 4, 5, 6]
+    assert 0 < report.plan.graphs_at_most <= report.plan.graph_limit
+    assert "eagle, k = 16" in report.as_text()
+    assert report.plan.drafter.endswith("with lookup")
+    assert not warnings(report)
+
+
+def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4, 8, 16]}
+    report = examine(
+        f"--compilation-config={json.dumps(graphs)}",
+        '--additional-config={"ascend_compilation_config": {}, "weight_nz_mode": 2}',
+        enforce_eager=True,
+    )
+    assert (report.plan.decode_requests, report.plan.mixed_tokens) == ([1, 2, 4], [])
+    compilation, layout, uncovered = warnings(report)
+    assert "ascend_compilation_config" in compilation and "cudagraph_mode" in compilation
+    assert "weight_nz_mode" in layout
+    assert "5 to 6 requests" in uncovered
+
+
+@pytest.mark.parametrize(
+    ("flags", "speculation", "message"),
+    [
+        ([], {"lean_draft": True}, "no key 'lean_draft'.* is 'lean_drafter'"),
+        ([], {"look-up": True}, "is 'lookup'"),
+        ([], {"num_spec_tokens": 2}, "is 'num_speculative_tokens'"),
+        ([], {"method": "EAGLE-3"}, "no method 'EAGLE-3'.* is 'eagle3'"),
+        ([], {"method": "atuo"}, "is 'auto'"),
+        ([], {"disable_padded_drafter_batch": True}, "gone from vLLM. Remove it"),
+        ([], {"num_speculative_tokens": 0}, "1 or more"),
+        ([], {"num_speculative_tokens": 17}, "16 or less"),
+        ([], {"num_speculative_tokens": 10**9}, "16 or less"),
+        # Not our speculator, so it passes the limit on k and reaches the NPU's own table.
+        ([], {"method": "ngram", "model": None, "num_speculative_tokens": 17}, r"method \(ngram"),
+        (["--quantization=ascend"], {}, "vllm-ascend's. Leave it out"),
+        (["--no-such-flag"], {}, "unrecognized arguments: --no-such-flag"),
+    ],
+)
+def test_refusals_name_the_cure(examine, flags, speculation, message):
+    with pytest.raises(AccelError, match=message):
+        examine(*flags, **speculation)
+
+
+def test_the_limit_on_k_is_for_the_speculators_that_we_replace():
+    from vllm_accel.platform.arguments import REPLACED_SPECULATORS
+    from vllm_accel.worker.v2.spec_decode.speculator import REPLACEMENTS
+
+    assert {f"{c.__module__}.{c.__name__}" for c in REPLACEMENTS} == set(REPLACED_SPECULATORS)
+
+
+def test_variables_are_checked_without_a_model(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
+    removed, blocking = _environment()
+    assert removed.status == "error" and "VLLM_USE_V2_MODEL_RUNNER" in removed.message
+    assert blocking.status == "warning" and "ASCEND_LAUNCH_BLOCKING=1" in blocking.message
+
+
+@pytest.mark.parametrize(("program", "error"), [("vllm", ValueError), ("app.py", AccelError)])
+def test_only_our_errors_in_vllms_commands_lose_their_traceback(monkeypatch, program, error):
+    shown = []
+    monkeypatch.setattr(sys, "argv", [program])
+    monkeypatch.setattr(sys, "excepthook", lambda kind, *_: shown.append(kind))
+    end_commands_with_one_line()
+    sys.excepthook(error, error("cause"), None)
+    assert shown == [error]
+
+
+def test_a_refusal_ends_vllms_command_with_one_line(examine, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["vllm"])
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    with pytest.raises(AccelError) as caught:
+        examine(method="egale")
+    capsys.readouterr()
+    sys.excepthook(caught.type, caught.value, caught.tb)
+    assert capsys.readouterr().err == f"vllm_accel: {caught.value}\n"

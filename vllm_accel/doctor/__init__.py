@@ -1,0 +1,1 @@
+"""Checks an installation and a command line, without loading weights."""

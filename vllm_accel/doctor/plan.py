@@ -1,0 +1,90 @@
+"""Reads the capture plan from the configuration that `vllm serve` would build."""
+
+import argparse
+from contextlib import redirect_stderr
+from io import StringIO
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_accel.backends.base import current_backend
+from vllm_accel.compilation.plan import CapturePlan
+from vllm_accel.compilation.sizes import describe_workload
+from vllm_accel.doctor.report import Check, Plan, Report
+from vllm_accel.errors import AccelError
+from vllm_accel.migration import ignored_keys
+from vllm_accel.options import SpeculationOptions, draft_depths
+
+
+def add_plan(report: Report, serve_arguments: list[str]) -> None:
+    args = _parse(serve_arguments)
+    if args.model_tag is None and args.model == AsyncEngineArgs.model:
+        return  # only a device was named
+    args.model = args.model_tag or args.model
+    for message in ignored_keys(args.additional_config):
+        report.checks.append(Check("command line", "warning", message))
+    # This runs every refusal, and writes the plan into the configuration.
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
+        usage_context=UsageContext.OPENAI_API_SERVER
+    )
+    report.checks.append(Check("command line", "ok", "accepted; no weights were loaded"))
+    report.plan = plan = _read_plan(args.model, config)
+    widest = max(plan.decode_requests, default=0)
+    if 0 < widest < plan.max_num_seqs:
+        message = (
+            f"Batches of {widest + 1} to {plan.max_num_seqs} requests have no full graph. Leave "
+            "the capture sizes out, raise decode_cudagraph_capture_request_sizes in "
+            "--compilation-config, or lower --max-num-seqs."
+        )
+        report.checks.append(Check("capture plan", "warning", message))
+
+
+def _parse(serve_arguments: list[str]) -> argparse.Namespace:
+    command = ServeSubcommand()
+    parser = FlexibleArgumentParser(prog="vllm")
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    with redirect_stderr(StringIO()) as complaint:
+        try:
+            args: argparse.Namespace = parser.parse_args(["serve", *serve_arguments])
+        except SystemExit:
+            cause = complaint.getvalue().partition("error: ")[2].strip()
+            raise AccelError(f"{cause or 'Not a command'}. See `vllm serve --help=all`.") from None
+    command.validate(args)
+    return args
+
+
+def _read_plan(model: str, config: VllmConfig) -> Plan:
+    graphs, speculation = config.compilation_config, config.speculative_config
+    mode = graphs.cudagraph_mode
+    capture = CapturePlan(
+        (graphs.decode_cudagraph_capture_request_sizes or []) if mode else [],
+        (graphs.prefill_cudagraph_capture_token_sizes or [])
+        if mode.has_piecewise_cudagraphs()
+        else [],
+        graphs.max_decode_cudagraph_capture_tokens or 0,
+    )
+    drafter = None
+    if speculation is not None:
+        options = SpeculationOptions.of(config)
+        traits = {
+            "eager": speculation.enforce_eager,
+            "lean": options.lean_drafter,
+            "with lookup": options.lookup,
+        }
+        drafter = ", ".join([str(speculation.model), *(name for name in traits if traits[name])])
+    return Plan(
+        model=model,
+        graph_mode=mode.name,
+        method=speculation and (speculation.custom_method or speculation.method),
+        depths=draft_depths(config),
+        drafter=drafter,
+        max_num_seqs=config.scheduler_config.max_num_seqs,
+        decode_requests=capture.decode_requests if mode.has_full_cudagraphs() else [],
+        max_decode_tokens=capture.max_decode_tokens,
+        mixed_tokens=capture.mixed_tokens,
+        graphs_at_most=capture.num_graphs(describe_workload(config)),
+        graph_limit=current_backend().capabilities.max_graphs,
+    )

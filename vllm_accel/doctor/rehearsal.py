@@ -1,0 +1,105 @@
+"""Takes the first steps of `vllm serve` in a child process, which a broken driver may kill."""
+
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+
+from vllm_accel.doctor.report import Check, Report
+from vllm_accel.errors import AccelError
+from vllm_accel.selection import DEVICES
+
+_REINSTALL = "Install vllm-accel in a fresh virtual environment, so that the versions match."
+
+
+def rehearse(serve_arguments: list[str]) -> Report:
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        try:
+            return child.submit(_rehearse, serve_arguments).result()
+        except BrokenExecutor:
+            message = (
+                "The process died while it loaded torch, vLLM or a driver. `python -X faulthandler "
+                "-c 'from vllm import LLM'` shows where. Check free memory, and that the driver "
+                "and CANN match torch."
+            )
+            return Report([Check("import", "error", message)])
+
+
+def _rehearse(serve_arguments: list[str]) -> Report:
+    os.dup2(2, 1)  # vLLM logs to standard output, where the report goes
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    sys.argv = ["vllm", "serve", *serve_arguments]  # the entry point reads --device from here
+    report = Report()
+    with _checking(report, "import", _REINSTALL):
+        import vllm  # noqa: F401
+    if report.ok:
+        with _checking(report, "platform", _REINSTALL):
+            report.checks.append(Check("platform", "ok", _describe_platform()))
+    if not report.ok:
+        report.checks += _devices()
+        return report
+    report.checks += _environment()
+    if serve_arguments:
+        with _checking(report, "command line", "Correct the model's name or the flags."):
+            from vllm_accel.doctor.plan import add_plan
+
+            add_plan(report, serve_arguments)
+    return report
+
+
+@contextmanager
+def _checking(report: Report, name: str, cure: str) -> Iterator[None]:
+    """Record a failure. Our own errors bring their cure, and all others get `cure`."""
+    try:
+        yield
+    except (AccelError, SystemExit) as error:
+        report.checks.append(Check(name, "error", str(error).removeprefix("vllm_accel: ")))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        report.checks.append(Check(name, "error", f"{cause}. {cure}"))
+
+
+def _describe_platform() -> str:
+    import torch
+    from vllm.platforms import current_platform
+
+    name = type(current_platform).__name__
+    if not any(device.platform.endswith(f".{name}") for device in DEVICES.values()):
+        raise AccelError(
+            f"vllm_accel is not active, and vLLM takes its {name}. It needs an NPU or a GPU, and "
+            "VLLM_TARGET_DEVICE must not be cpu. With no device, put `vllm-accel simulate --` "
+            "before the command."
+        )
+    # vLLM finds a GPU through NVML, which also answers under a driver too old for torch.
+    if current_platform.is_cuda() and not torch.cuda.is_available():
+        raise AccelError(
+            f"torch, built for CUDA {torch.version.cuda}, cannot use the GPU. Check "
+            "CUDA_VISIBLE_DEVICES, and that `nvidia-smi` shows at least that CUDA version."
+        )
+    return f"{current_platform.device_type}, {current_platform.get_device_name()}"
+
+
+def _devices() -> Iterator[Check]:
+    for name, device in DEVICES.items():
+        try:
+            reason = device.why_missing()
+        except (Exception, SystemExit) as error:
+            reason = f"the probe fails: {error}"
+        yield Check(f"device {name}", "note", reason or "present")
+
+
+def _environment() -> Iterator[Check]:
+    from vllm.platforms import current_platform
+
+    try:
+        current_platform.validate_environ(hard_fail=False)
+    except ValueError as error:
+        yield Check("environment", "error", str(error))
+    if current_platform.device_type == "npu":
+        from vllm_accel.backends.npu.refusals import refused_variables
+
+        # Only a warning, as a flag may be the cure. The command line's check has the last word.
+        for message in refused_variables():
+            yield Check("environment", "warning", message)
