@@ -39,6 +39,7 @@ def warnings(report):
 def test_the_default_plan_covers_every_batch(examine):
     report = examine(num_speculative_tokens=16, lookup=True)
     assert report.plan.decode_requests == [1, 2, 3, 4, 5, 6]
+    assert report.plan.max_decode_tokens == 6 * 17
     assert 0 < report.plan.graphs_at_most <= report.plan.graph_limit
     assert "eagle, k = 16" in report.as_text()
     assert report.plan.drafter.endswith("with lookup")

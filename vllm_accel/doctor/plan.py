@@ -59,12 +59,14 @@ def _parse(serve_arguments: list[str]) -> argparse.Namespace:
 def _read_plan(model: str, config: VllmConfig) -> Plan:
     graphs, speculation = config.compilation_config, config.speculative_config
     mode = graphs.cudagraph_mode
+    requests = (graphs.decode_cudagraph_capture_request_sizes or []) if mode else []
+    widest = max(requests, default=0) * (config.num_speculative_tokens + 1)
     capture = CapturePlan(
-        (graphs.decode_cudagraph_capture_request_sizes or []) if mode else [],
+        requests,
         (graphs.prefill_cudagraph_capture_token_sizes or [])
         if mode.has_piecewise_cudagraphs()
         else [],
-        graphs.max_decode_cudagraph_capture_tokens or 0,
+        min(widest, graphs.max_decode_cudagraph_capture_tokens or widest),
     )
     drafter = None
     if speculation is not None:
