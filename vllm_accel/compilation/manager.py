@@ -49,6 +49,14 @@ class RoleGraphManager(CudaGraphManager):
         progress_bar_desc: str = "",
         stream: torch.cuda.Stream | None = None,
     ) -> None:
+        with measure_capture() as self.capture_cost:
+            self.capture_unmeasured(create_forward_fn, stream)
+
+    def capture_unmeasured(
+        self, create_forward_fn: CreateForwardFn, stream: torch.cuda.Stream | None = None
+    ) -> None:
+        """For a caller that measures several captures as one. Measuring empties the cache."""
+
         def create_recording_fn(desc: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:
             forward = create_forward_fn(desc)
 
@@ -61,8 +69,7 @@ class RoleGraphManager(CudaGraphManager):
             return record
 
         title = f"Capturing {self.role} graphs"
-        with measure_capture() as self.capture_cost:
-            super().capture(create_recording_fn, title, stream or self.context.stream)
+        super().capture(create_recording_fn, title, stream or self.context.stream)
         self.context.stream = self.capture_stream
 
     def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:

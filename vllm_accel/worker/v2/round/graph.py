@@ -105,7 +105,7 @@ class RoundGraph:
             return lambda _mode: work()
 
         manager = StageGraphManager(name, self._target)
-        manager.capture(create_forward_fn)
+        manager.capture_unmeasured(create_forward_fn)
         return manager
 
     def measure_costs(self) -> CostTable:
