@@ -7,6 +7,12 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 CONFIG_KEY = "vllm_accel"
+# Our own keys in --speculative-config. They are on under `auto`, and off otherwise.
+SWITCHES = ("lean_drafter", "lookup")
+# The deepest that `auto` drafts, unless told otherwise.
+CEILING = 7
+# A recurrent layer keeps one state for each draft, so depth costs cache capacity.
+HYBRID_CEILING = 5
 # Each depth costs a set of graphs, and past 3 neighbours differ by a percent or two.
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11)
 # Past about this many tokens a pass is bound by compute, and verifying more cannot pay.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from vllm_accel.bench.memory import GIB
 from vllm_accel.bench.suites import PROMPT_TOKENS, Suite
+from vllm_accel.options import CEILING, HYBRID_CEILING
 
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
 Role = Literal["default", "tuned", "ours"]
@@ -14,8 +15,6 @@ Role = Literal["default", "tuned", "ours"]
 Variant = Literal["", "lean", "lookup", "all", "low"]
 
 _DEFAULT_DEPTH = 3
-# What `method: auto` takes by itself. Synthetic acceptance needs the number.
-_CEILING, _HYBRID_CEILING = 7, 5
 _LOW_RATE = 0.05
 _STEP_TOKENS = 4096
 # Room for a chat template, or for the rounds that an engine runs ahead of its client.
@@ -59,8 +58,9 @@ class Side:
 def sides_of(suite: Suite, device: str, draft_options: Mapping[str, Any]) -> Iterator[Side]:
     """Every side of a suite, variants included. Stock vLLM runs on CUDA only."""
     has_stock = device == "cuda"
-    deepest = len(suite.acceptance) if suite.synthetic else _CEILING
-    ceiling = min(deepest, _HYBRID_CEILING if suite.shape.recurrent_layers else _CEILING)
+    deepest = len(suite.acceptance) if suite.synthetic else CEILING
+    # Synthetic acceptance needs the ceiling spelt out.
+    ceiling = min(deepest, HYBRID_CEILING if suite.shape.recurrent_layers else CEILING)
     # Imposed acceptance leaves lookup only its cost, which `all` shows.
     variants: list[Variant] = (
         ["", "lean", "all"] if suite.synthetic else ["", "lean", "lookup", "all"]
@@ -95,7 +95,7 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
         longest = max(len(prompt.text.encode()) for prompt in suite.prompts)
         tokens = max(longest + suite.tokens + _SLACK_TOKENS, 1024)
         tokens = max_model_len = min(tokens, shape.max_positions)
-    step_tokens = max(_STEP_TOKENS, requests * (max(_CEILING, *suite.depths) + 1))
+    step_tokens = max(_STEP_TOKENS, requests * (max(CEILING, *suite.depths) + 1))
     cache_bytes = shape.cache_bytes(requests, tokens, max_model_len, side.depth)
 
     options: dict[str, Any] = {

@@ -13,7 +13,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 from vllm_accel import migration
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import logger
-from vllm_accel.scheduling.auto import SWITCHES, TURN_OFF, given_settings
+from vllm_accel.options import SWITCHES
+from vllm_accel.scheduling.auto import TURN_OFF, given_settings
 
 # A round graph unrolls every draft step, and few drafts this deep are ever accepted.
 MAX_DEPTH = 16

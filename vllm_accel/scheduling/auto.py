@@ -7,16 +7,11 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import logger
-from vllm_accel.options import SpeculationOptions
+from vllm_accel.options import CEILING, HYBRID_CEILING, SWITCHES, SpeculationOptions
 from vllm_accel.scheduling.checkpoints import bundles_mtp, declares_mtp, recognise_head
 
-CEILING = 7
-# A recurrent layer keeps one state for each draft, so depth costs cache capacity.
-HYBRID_CEILING = 5
 LOCKSTEP_DEPTH = 3
 TURN_OFF = """--speculative-config '{"method": "none"}'"""
-# Our own keys in --speculative-config. They are on under `auto`, and off otherwise.
-SWITCHES = ("lean_drafter", "lookup")
 # Each of these decides how many drafts a step has, as `auto` does.
 RIVAL_SETTINGS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
 

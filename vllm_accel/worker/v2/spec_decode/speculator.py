@@ -19,7 +19,7 @@ from vllm_accel.compilation.manager import GraphContext
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.options import SpeculationOptions
+from vllm_accel.options import SWITCHES, SpeculationOptions
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 from vllm_accel.worker.v2.spec_decode.graph_modes import EAGER, DraftGraphModes, draft_graph_modes
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
@@ -165,7 +165,7 @@ REPLACEMENTS: dict[type, type[AccelSpeculator]] = {
 def refuse_foreign_speculator(speculator: object, config: VllmConfig) -> None:
     """The lean drafter and lookup are parts of our speculators, and no other would run them."""
     options = SpeculationOptions.of(config)
-    asked = [name for name in ("lean_drafter", "lookup") if getattr(options, name)]
+    asked = [name for name in SWITCHES if getattr(options, name)]
     if asked and not isinstance(speculator, AccelSpeculator):
         off = ", ".join(f'"{name}": false' for name in asked)
         raise AccelError(
