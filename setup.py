@@ -13,7 +13,7 @@ LIBRARIES = {
     "acl_tdt_channel": ["csrc/stubs/empty.cpp"],
     "ge_runner": ["csrc/stubs/empty.cpp"],
     "graph": ["csrc/stubs/empty.cpp"],
-    "hccl": ["csrc/stubs/hccl.cpp"],
+    "hccl": ["csrc/hccl/hccl.cpp"],
 }
 
 

@@ -55,6 +55,14 @@ ACL_API void simKernelFailed(const char* message) {
   note_kernel_fault(message);
 }
 
+ACL_API void simSetError(const char* message) { fail(kKernelFailed, message); }
+
+// Whether there was a task that lazy mode held back.
+ACL_API int simRunOneLazyTask() {
+  Lock lock = lock_runtime();
+  return settings.lazy && run_one_ready(lock);
+}
+
 ACL_API void simGetCounters(Counters* out) {
   Lock lock = lock_runtime();
   *out = counters;

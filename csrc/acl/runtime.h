@@ -106,6 +106,7 @@ void enqueue(Lock& lock, Stream* stream, const TaskList& tasks);
 // Blocks the host until `done`, which `awaited` (null: every stream) is to bring about.
 Status wait_until(Lock& lock, Stream* awaited, const std::function<bool()>& done);
 void run_all_ready(Lock& lock);
+bool run_one_ready(Lock& lock);
 void note_kernel_fault(const std::string& message);
 Status take_kernel_fault();
 

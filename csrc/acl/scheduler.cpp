@@ -118,6 +118,14 @@ Lock lock_runtime() { return Lock(mutex); }
 
 void run_all_ready(Lock& lock) { run_ready(lock, /*signals_only=*/false); }
 
+bool run_one_ready(Lock& lock) {
+  Stream* stream = kernel_running() ? nullptr : find_ready(/*signals_only=*/false);
+  if (!stream) return false;
+  step(lock, stream);
+  run_ready(lock, /*signals_only=*/settings.lazy);
+  return true;
+}
+
 void enqueue(Lock& lock, Stream* stream, const TaskList& tasks) {
   stream->queue.insert(stream->queue.end(), tasks.begin(), tasks.end());
   last_submitter = std::this_thread::get_id();

@@ -50,12 +50,13 @@ def after_registry_manager() -> None:
 
 def after_torch_npu() -> None:
     """Puts CPU kernels in place of the ones that would call CANN."""
-    from vllm_accel.simulator import aten, operators
+    from vllm_accel.simulator import aten, collectives, operators
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         aten.register()
         operators.register()
+    collectives.register()
 
 
 def after_triton() -> None:

@@ -40,7 +40,7 @@ class Settings(ctypes.Structure):
 
 _kernels: dict[int, tuple[str, Callable[[], object]]] = {}
 _ids = itertools.count()
-_interruptions: list[BaseException] = []  # raised inside a kernel by a signal's handler
+interruptions: list[BaseException] = []  # raised inside a kernel by a signal's handler
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -58,7 +58,7 @@ def _run_kernel(kernel_id: int) -> None:
     except SimulatorError as error:
         acl.simKernelFailed(str(error).encode())
     except (KeyboardInterrupt, SystemExit) as interruption:
-        _interruptions.append(interruption)
+        interruptions.append(interruption)
         acl.simKernelFailed(f"{name} was interrupted by {interruption!r}".encode())
     except Exception:
         acl.simKernelFailed(f"{name} failed on the device:\n{traceback.format_exc()}".encode())
@@ -93,17 +93,26 @@ def _torch_npu() -> ModuleType:
 
 def launch(name: str, kernel: Callable[[], object], device: int, *, is_copy: bool = False) -> None:
     """Puts `kernel` on the device's current stream, to be run now or later, or at each replay."""
+    launch_on(_torch_npu()._C._npu_getCurrentRawStream(device), name, kernel, is_copy)
+
+
+def launch_on(stream: int, name: str, kernel: Callable[[], object], is_copy: bool = False) -> None:
     kernel_id = next(_ids)
     _kernels[kernel_id] = name, kernel
-    stream = _torch_npu()._C._npu_getCurrentRawStream(device)
     status = acl.simLaunch(stream, kernel_id, is_copy)
     message = acl.aclGetRecentErrMsg().decode() if status else None
     while (retired := acl.simTakeRetiredKernel()) >= 0:
         del _kernels[retired]
-    if _interruptions:
-        raise _interruptions.pop()
+    if interruptions:
+        raise interruptions.pop()
     if message is not None:
         raise SimulatorError(message)
+
+
+def is_capturing(stream: int) -> bool:
+    active = ctypes.c_int()
+    acl.aclmdlRICaptureGetInfo(ctypes.c_void_p(stream), ctypes.byref(active), None)
+    return bool(active.value)
 
 
 def wait_for_stream(device: int) -> None:
