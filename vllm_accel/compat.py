@@ -8,7 +8,7 @@ import atexit
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import cache, partial
 from importlib.metadata import version
@@ -71,6 +71,50 @@ def capturable_gdn_metadata() -> Iterator[None]:
 
     with patch.object(gdn_attn, "async_tensor_h2d", all_rows):
         yield
+
+
+_GPU, _MAMBA = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba"
+_FLA = "vllm.third_party.flash_linear_attention.ops"
+# By module, the kernel parameters that are a count of the batch or a slice at some row of it.
+_BATCH_PARAMETERS = {
+    f"{_GPU}.sample.logprob": "topk topk_ids_stride topk_ids_ptr token_ids_ptr",
+    f"{_GPU}.spec_decode.rejection_sampler": "num_logits",
+    f"{_MAMBA}.ops.causal_conv1d": "batch cache_indices_ptr conv_state_indices_ptr "
+    "has_initial_states_ptr num_accepted_tokens_ptr query_start_loc_ptr",
+    f"{_MAMBA}.ops.gather_initial_states": "has_initial_state_ptr",
+    f"{_FLA}.fused_gdn_prefill_post_conv": "L a_ptr b_ptr stride_a_tok stride_b_tok",
+    f"{_FLA}.fused_sigmoid_gating": "a b cu_seqlens ssm_state_indices num_accepted_tokens",
+    "vllm.model_executor.layers.fused_moe.fused_moe": "EM num_valid_tokens",
+    "vllm.v1.attention.ops.triton_unified_attention": "num_seqs",
+    # A batch of over 1 GiB of logits is verified in slices.
+    **dict.fromkeys(
+        (
+            f"{_GPU}.spec_decode.rejection_sampler_utils",
+            *(f"{_GPU}.sample.{name}" for name in ("bad_words", "gumbel", "logit_bias")),
+            *(f"{_GPU}.sample.{name}" for name in ("min_p", "penalties", "thinking_budget")),
+        ),
+        "idx_mapping_ptr expanded_idx_mapping_ptr expanded_local_pos_ptr pos_ptr req_ids_ptr "
+        "draft_sampled_ptr input_ids_ptr token_ids_ptr",
+    ),
+}
+
+
+def compile_for_any_batch() -> None:
+    """Have Triton compile these kernels of vLLM once, whatever the batch.
+
+    Triton compiles anew when an integer is 1 or a multiple of 16, or a pointer loses its
+    alignment, so no warm-up could meet every case. Call this after the model has imported its
+    kernels and before any runs. It can go when they list these in `do_not_specialize`.
+    """
+    from triton.runtime import KernelInterface
+
+    for module in _BATCH_PARAMETERS.keys() & sys.modules.keys():
+        for kernel in vars(sys.modules[module]).values():
+            while isinstance(kernel, KernelInterface):  # heuristics wrap their kernel
+                for parameter in getattr(kernel, "params", ()):
+                    if parameter.name in _BATCH_PARAMETERS[module].split():
+                        parameter.do_not_specialize = True
+                kernel = kernel.fn
 
 
 def stand_in_for_gluon() -> None:
@@ -149,8 +193,10 @@ def keys_before_values() -> None:
     Layout LHBNC does so, but vLLM rules it out if layers differ in their KV heads, as a drafter
     and its target may. In LBHNC a layer still owns one run of memory, so its view can be laid
     over that run anew. Layers that share a run have equal pages, and so agree on where each
-    block's halves are. This can go when vLLM allows LHBNC for such models.
+    block's halves are. A recurrent layer would not agree, so a hybrid's pages stay whole. This
+    can go when vLLM allows LHBNC for such models.
     """
+    from vllm.config import get_current_vllm_config
     from vllm.v1.worker import utils
 
     create = utils.create_kv_cache_views
@@ -166,9 +212,39 @@ def keys_before_values() -> None:
         return view.view(2, len(view), *view.shape[2:]).transpose(0, 1)
 
     def create_rearranged(*args: Any, **kwargs: Any) -> list[Any]:
-        return [rearrange(view) for view in create(*args, **kwargs)]
+        views: list[Any] = create(*args, **kwargs)
+        whole_pages = get_current_vllm_config().model_config.is_hybrid
+        return views if whole_pages else [rearrange(view) for view in views]
 
     utils.create_kv_cache_views = create_rearranged
+
+
+def fix_tiles(tiles: dict[str, dict[str, int]]) -> None:
+    """Give each autotuned kernel, named as `module:kernel`, one configuration.
+
+    vLLM's candidates mostly differ in warps and stages, which Ascend lacks, and it compiles
+    and times them all. This can go when `override_kernel_heuristics` reaches an autotuner.
+    """
+    from pkgutil import resolve_name
+
+    import triton
+
+    for name, sizes in tiles.items():
+        tuner = resolve_name(name)
+        while not hasattr(tuner, "configs"):  # heuristics wrap it
+            tuner = tuner.fn
+        tuner.configs = [triton.Config(sizes)]
+
+
+def copy_states_whole() -> None:
+    """Move each recurrent state between cache blocks with one program, and not sixteen.
+
+    Nearly all such programs have nothing to move. A GPU drops them side by side, but an NPU's
+    40 cores take them in turn. This can go when the count is a heuristic of the kernel.
+    """
+    from vllm.v1.worker import mamba_utils
+
+    mamba_utils._TEMPORAL_TILES = 1
 
 
 @cache
@@ -262,3 +338,24 @@ def publish_with_log_stats(publish: Callable[[Any], Awaitable[None]], worker_cla
             await publish(client)
 
     AsyncLLM.do_log_stats = log_and_publish
+
+
+@cache
+def launch_engines_within(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have vLLM start its engine processes, and wait for them, inside `context()`.
+
+    An engine that fails to start tells its front end nothing but its exit status. This can go
+    when the start-up handshake carries the error.
+    """
+    from vllm.v1.engine import utils
+
+    launch = utils.launch_core_engines
+
+    @contextmanager
+    def launch_within(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with context(), launch(*args, **kwargs) as launched:
+            yield launched
+
+    for name in ("v1.engine.utils", "v1.engine.core_client", "entrypoints.cli.serve"):
+        if module := sys.modules.get(f"vllm.{name}"):  # a later import gets it from `utils`
+            vars(module)["launch_core_engines"] = launch_within

@@ -1,5 +1,16 @@
 """The error that users are meant to read."""
 
+from collections.abc import Iterator
+
 
 class AccelError(RuntimeError):
     """A set-up that cannot work. The message names the cause and the cure."""
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and each earlier one that led to it."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

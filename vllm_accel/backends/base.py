@@ -26,6 +26,9 @@ class Capabilities:
     host_lengths: bool = False
     # The most graphs that a process can hold. Each piece of a piecewise graph counts.
     max_graphs: int | None = None
+    # What its runtime's errors hold when it has no stream left, or no memory.
+    no_streams_signs: tuple[str, ...] = ()
+    no_memory_signs: tuple[str, ...] = ()
     # vLLM's own worker opens this device, pools its memory and profiles its graphs.
     known_to_vllm: bool = True
 

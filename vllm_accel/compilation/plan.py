@@ -17,6 +17,9 @@ SIZES_PER_DOUBLING = (8, 4, 2, 1)
 MIXED_MIN_STEP = 16
 # The target, the drafter's two, and the round's inputs, three samplers and drafts.
 GRAPHS_PER_DECODE_SIZE = 8
+FEWER_GRAPHS = (
+    'In --compilation-config, give fewer capture sizes or set "cudagraph_mode": "FULL_DECODE_ONLY".'
+)
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,11 @@ def plan_capture(
             )
             if max_graphs is None or plan.num_graphs(workload) <= max_graphs:
                 return plan
-    raise AccelError(
-        f"The capture plan needs {plan.num_graphs(workload)} graphs, and this device holds "
-        f"{max_graphs}. In --compilation-config, give fewer capture sizes or set "
-        '"cudagraph_mode": "FULL_DECODE_ONLY".'
+    raise too_many_graphs(plan.num_graphs(workload), max_graphs)
+
+
+def too_many_graphs(needed: int, max_graphs: int | None) -> AccelError:
+    return AccelError(
+        f"The capture plan needs {needed} graphs, and this device holds {max_graphs}. "
+        + FEWER_GRAPHS
     )

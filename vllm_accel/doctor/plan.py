@@ -11,8 +11,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_accel.backends.base import current_backend
-from vllm_accel.compilation.plan import CapturePlan
-from vllm_accel.compilation.sizes import describe_workload
+from vllm_accel.compilation.sizes import describe_workload, settled_plan
 from vllm_accel.doctor.report import Check, Plan, Report
 from vllm_accel.errors import AccelError
 from vllm_accel.migration import ignored_keys
@@ -59,15 +58,7 @@ def _parse(serve_arguments: list[str]) -> argparse.Namespace:
 def _read_plan(model: str, config: VllmConfig) -> Plan:
     graphs, speculation = config.compilation_config, config.speculative_config
     mode = graphs.cudagraph_mode
-    requests = (graphs.decode_cudagraph_capture_request_sizes or []) if mode else []
-    widest = max(requests, default=0) * (config.num_speculative_tokens + 1)
-    capture = CapturePlan(
-        requests,
-        (graphs.prefill_cudagraph_capture_token_sizes or [])
-        if mode.has_piecewise_cudagraphs()
-        else [],
-        min(widest, graphs.max_decode_cudagraph_capture_tokens or widest),
-    )
+    capture = settled_plan(config)
     drafter = None
     if speculation is not None:
         options = SpeculationOptions.of(config)
@@ -84,7 +75,7 @@ def _read_plan(model: str, config: VllmConfig) -> Plan:
         depths=draft_depths(config),
         drafter=drafter,
         max_num_seqs=config.scheduler_config.max_num_seqs,
-        decode_requests=capture.decode_requests if mode.has_full_cudagraphs() else [],
+        decode_requests=capture.decode_requests,
         max_decode_tokens=capture.max_decode_tokens,
         mixed_tokens=capture.mixed_tokens,
         graphs_at_most=capture.num_graphs(describe_workload(config)),

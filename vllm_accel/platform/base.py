@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from vllm.platforms.interface import Platform
 
-from vllm_accel import compat
+from vllm_accel import compat, relay
 from vllm_accel.backends.base import DeviceBackend
-from vllm_accel.compilation.sizes import apply_capture_plan
+from vllm_accel.compilation.sizes import apply_capture_plan, check_graph_limit
 from vllm_accel.options import SpeculationOptions
 from vllm_accel.platform.failed import end_commands_with_one_line
 from vllm_accel.selection import add_device_flag
@@ -38,6 +38,7 @@ class AccelPlatform(Platform):
         compat.check_arguments_first(check_arguments)
         compat.resolve_speculation_first(resolve_speculation)
         compat.publish_with_log_stats(publish, WORKER_CLASS)
+        compat.launch_engines_within(relay.receiving)
         if parser is not None:
             add_device_flag(parser)
             end_commands_with_one_line()
@@ -55,6 +56,7 @@ class AccelPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER_CLASS
         super().check_and_update_config(vllm_config)
+        check_graph_limit(vllm_config, cls.device_backend().capabilities.max_graphs)
         if SpeculationOptions.of(vllm_config).auto_depth:
             scheduling = vllm_config.scheduler_config
             scheduling.scheduler_cls = SCHEDULER_CLASSES[bool(scheduling.async_scheduling)]

@@ -13,14 +13,20 @@ from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphRe
 class NpuBackend(DeviceBackend):
     # Each graph takes one of the device's 2,048 streams. The rest are left for torch_npu's
     # pools and for CANN.
-    capabilities = Capabilities(host_lengths=True, max_graphs=1800, known_to_vllm=False)
+    capabilities = Capabilities(
+        host_lengths=True,
+        max_graphs=1800,
+        no_streams_signs=("207008",),
+        no_memory_signs=("207001",),
+        known_to_vllm=False,
+    )
 
     def __init__(self) -> None:
         self._graph_resources = AclGraphResources()
 
     def set_up_process(self) -> None:
         # vLLM's layers need a resolved platform, which in turn needs this module.
-        from vllm_accel.backends.npu import layers
+        from vllm_accel.backends.npu import experts, layers  # noqa: F401
 
         compat.alias_cuda_to_npu()
         compat.copy_instead_of_uva()
@@ -38,9 +44,11 @@ class NpuBackend(DeviceBackend):
         return AclGraphParameters(self._graph_resources)
 
     def round_attention_builders(self) -> tuple[type, ...]:
+        from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+
         from vllm_accel.backends.npu.attention import NpuMetadataBuilder
 
-        return (NpuMetadataBuilder,)
+        return (NpuMetadataBuilder, GDNAttentionMetadataBuilder)
 
     def low_precision_matmul(self) -> type[LowPrecisionMatmul]:
         return Int8Matmul

@@ -1,6 +1,7 @@
 """The worker of both devices: vLLM's own, with our model runner."""
 
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,13 +14,16 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from vllm_accel import relay
 from vllm_accel.backends.base import current_backend
+from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.observability.counters import logger
 from vllm_accel.observability.metrics import Sample
 
 
 class AccelWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        relay.send_logged_errors()
         self.backend = current_backend()
         self.backend.set_up_process()
         super().__init__(*args, **kwargs)
@@ -57,7 +61,11 @@ class AccelWorker(Worker):
         return AccelModelRunner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
-        available = super().determine_available_memory()
+        with shortage_explained("profiling the widest batch", self.backend.capabilities):
+            return self._less_graphs(super().determine_available_memory())
+
+    def _less_graphs(self, available: int) -> int:
+        """vLLM makes room for the graphs only on a device that it knows."""
         if (
             self.backend.capabilities.known_to_vllm
             or self.cache_config.kv_cache_memory_bytes
@@ -73,11 +81,33 @@ class AccelWorker(Worker):
             logger.info("vllm_accel: graphs take %s GiB of that", format_gib(graph_bytes))
         return available - graph_bytes
 
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        doing = "allocating the KV cache"
+        with shortage_explained(doing, self.backend.capabilities, self.cache_config):
+            super().initialize_from_config(*args, **kwargs)
+
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        times = super().compile_or_warm_up_model()
+        doing = "warming up and capturing graphs"
+        with shortage_explained(doing, self.backend.capabilities, self.cache_config):
+            times = super().compile_or_warm_up_model()
         if not self.vllm_config.is_mm_encoder_only:
             self.model_runner.finish_warm_up()
         return times
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        """vLLM's last call of its warm-up, after graph capture."""
+        from vllm_accel.worker.v2.warmup.script import rehearse
+
+        model = self.model_config
+        generates = model.runner_type == "generate" and not self.vllm_config.is_mm_encoder_only
+        # Steps of these two need inputs that only vLLM's own warm-up makes.
+        plain = not (model.is_encoder_decoder or model.is_diffusion)
+        if self.vllm_config.kernel_config.enable_jit_warmup and generates and plain:
+            rehearse(self)
+        if find_spec("triton.knobs"):
+            super()._maybe_activate_jit_monitor()
+        else:  # triton-ascend 3.2
+            logger.warning("vllm_accel: this Triton has no hook for vLLM's JIT monitor.")
 
     def finish_weight_update(self) -> None:
         super().finish_weight_update()
