@@ -12,6 +12,7 @@ from vllm_accel.worker.v2.round.graph import StageGraphManager
 from vllm_accel.worker.v2.round.output import RoundOutput
 from vllm_accel.worker.v2.spec_decode.lean.layers import LeanLinearMethod
 from vllm_accel.worker.v2.spec_decode.lean.speculator import LeanSpeculator
+from vllm_accel.worker.v2.spec_decode.matching import MatchingSampler
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 
 # Leading parameters, after self. A rename in vLLM would silently orphan an override.
@@ -22,6 +23,7 @@ OVERRIDES = {
         "check_and_update_config": "vllm_config",
     },
     AccelModelRunner: {
+        "load_model": "",
         "initialize_kv_cache": "kv_cache_config",
         "capture_model": "profile_only",
         "execute_model": "scheduler_output intermediate_tensors dummy_run",
@@ -63,6 +65,12 @@ OVERRIDES = {
             "num_reqs num_tokens_padded attn_metadata slot_mappings num_tokens_across_dp "
             "cudagraph_runtime_mode num_speculative_steps"
         ),
+    },
+    MatchingSampler: {
+        "_verify": (
+            "logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np "
+            "expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np"
+        )
     },
     LeanLinearMethod: {"apply": "layer x bias"},
     AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},

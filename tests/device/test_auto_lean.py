@@ -18,6 +18,7 @@ SETUP = Setup(
     arguments={"max_num_seqs": 4, "max_num_batched_tokens": 32},
     speculation={"lean_drafter": True, "lookup": True},
     auto=True,
+    warm_up=True,
     at_start=(lean.large_vocabulary, lookup.heads_kept),
 )
 # Two rivals in one block of the core are told apart by their 4-bit scores.

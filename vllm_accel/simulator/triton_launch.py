@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from vllm_accel.simulator import environment, triton_interpreter, triton_speedups
+from vllm_accel.simulator import environment, triton_interpreter, triton_speedups, triton_variants
 from vllm_accel.simulator.errors import SimulatorError
 
 MAX_PROGRAMS = 65535
@@ -24,6 +24,7 @@ def install() -> None:
     interpreter.InterpretedFunction.run = _launch
     triton_interpreter.install()
     triton_speedups.install()
+    triton_variants.install()
 
 
 def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -33,10 +34,11 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
 
     from vllm_accel.simulator import runtime
 
+    arguments = _bind(kernel.fn, args, kwargs)
+    triton_variants.note_launch(kernel, arguments)
     if warmup:
         return
     name = kernel.fn.__qualname__
-    arguments = _bind(kernel.fn, args, kwargs)
     _, constants = _parameters(kernel.fn)
     sizes = [int(size) for size in (grid(arguments) if callable(grid) else grid)]
     sizes += [1] * (3 - len(sizes))

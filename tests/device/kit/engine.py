@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tests.device.kit import checks, conditions, host
+from tests.device.kit import checks, conditions, host, processes
 from tests.device.kit.checks import PIECEWISE, ROUND
 from tests.device.kit.models import Models
 from tests.device.kit.targets import Recipe
+from vllm_accel.simulator import control
 
 START_PATIENCE_S, RUN_PATIENCE_S = 900, 400
 
@@ -40,7 +41,7 @@ class Engine:
         self.max_num_seqs = self.arguments["max_num_seqs"]
         self.max_model_len = self.arguments["max_model_len"]
         self._folder, self._error = folder, None
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = ProcessPoolExecutor(1, processes.context(device))
 
     def _arguments(self, folder):
         setup = self.setup
@@ -50,6 +51,7 @@ class Engine:
             "max_model_len": 512,
             "max_num_batched_tokens": 128,
             "enable_prefix_caching": True,
+            "jit_monitor_verbose": True,
             # Engines may start side by side on one GPU, so they do not size themselves by it.
             "kv_cache_memory_bytes": 512 << 20,
             "gpu_memory_utilization": 0.05,
@@ -77,6 +79,8 @@ class Engine:
         self.models = Models(self.setup.recipe, samples_drafts)
         self.models.save(self._folder)
         prepared.result()
+        if self.device.simulated:
+            self._process.submit(processes.shorten_start).result()
         at_start = [conditions.graph_memory_noted, *self.setup.at_start]
         if self.setup.profile_memory:
             at_start.append(conditions.graph_memory_profiled)
@@ -100,8 +104,12 @@ class Engine:
         """
         if self.setup.auto:
             during = (partial(conditions.scripted_depths, [self.setup.k]), *during)
+        logged = self.log.stat().st_size
         run = self._call(RUN_PATIENCE_S, host.run, asks, during)
         checks.check_run(self.models, run, steady or [self.setup.steady], self.setup.mixed)
+        said = self.log.read_bytes()[logged:].decode(errors="replace").splitlines()
+        late = [line for line in said if "JIT compilation during inference" in line]
+        assert not late, "\n".join(["The warm-up missed a kernel:", *late])
         return run
 
     def _call(self, patience_s, function, *args):
@@ -119,6 +127,11 @@ class Engine:
 def hybrid_setup(k, multimodal=False, auto=False, **arguments):
     """Qwen3.5. Its blocks grow until one holds a recurrent state, so it gets a longer context."""
     shape = {"heads": 8, "kv_heads": 4, "head_size": 256, "hidden_size": 256}
+    limits = {"max_model_len": 800, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 256}
+    if control.is_active():  # Each recurrent head of each layer is interpreted, token by token.
+        shape |= {"heads": 2, "kv_heads": 1, "recurrent_layers": 2}
+        shape |= {"recurrent_heads": (2, 2), "recurrent_head_size": 32}
+        # As a real model's state would, this makes attention split each block.
+        limits |= {"block_size": 256, "num_gpu_blocks_override": 64}
     recipe = Recipe("qwen3_5_text", "mtp" if k else None, multimodal=multimodal, **shape)
-    limits = {"max_model_len": 768, "max_num_batched_tokens": 256}
-    return Setup(recipe, k, arguments | limits | {"gdn_prefill_backend": "triton"}, auto=auto)
+    return Setup(recipe, k, limits | {"gdn_prefill_backend": "triton"} | arguments, auto=auto)

@@ -1,6 +1,7 @@
 """Tests that every engine gets. A module's test class inherits the set that fits its engine."""
 
 from functools import partial
+from os.path import commonprefix
 
 import pytest
 
@@ -146,6 +147,18 @@ class AutoDepth:
     def test_the_depth_changes_at_every_step(self, engine):
         depths = partial(conditions.scripted_depths, [3, 3, 0, 1, 0, 3, 2, 0, 0])
         engine.check([Ask(prompt(4), 20), Ask(prompt(9), 16, start=2)], depths)
+
+    def test_a_seed_gives_the_reply_that_it_gives_with_no_drafts(self, engine):
+        asks = [Ask(prompt(4, i), 14, sampling=SETTINGS[i] | {"seed": i}) for i in range(3)]
+        plain = engine.check(asks, partial(conditions.scripted_depths, [0]))
+        depths = partial(conditions.scripted_depths, [3, 3, 3, 1, 1, 1, 2])
+        for path, steady in (((), [ROUND]), ((conditions.managers_only,), [MANAGERS])):
+            drafted = engine.check(asks, depths, *path, steady=steady)
+            assert drafted.acceptance > 0
+            pairs = zip(plain.replies, drafted.replies, strict=True)
+            shared = [len(commonprefix([a.tokens, b.tokens])) for a, b in pairs]
+            # Rounding differs with the width of a step, and may tip one near tie.
+            assert sorted(shared)[1] == 14, shared
 
     def test_whatever_the_policy_chooses_is_replayed(self, engine):
         engine.check([Ask(prompt(4), 24), Ask(prompt(6), 12)], conditions.depth_policy)

@@ -1,0 +1,94 @@
+"""What to rehearse: one case of each choice that makes Triton compile another kernel.
+
+Batch widths are not among them: graph capture meets most, and `compat.compile_for_any_batch`
+makes the other kernels blind to them.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.sample.ops.topk_topp_sampler import register_top_k_top_p_warmups
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+from vllm.v1.worker.gpu_worker import Worker
+
+from vllm_accel.options import draft_depths
+from vllm_accel.worker.v2.warmup.steps import Scene, Stage
+
+# vLLM's logprob kernel has one form for each power of two, up to this many columns.
+_WIDEST_LOGPROBS = 1024
+
+
+def register_kernels(runner: GPUModelRunner) -> None:
+    """vLLM compiles its top-k and top-p kernels ahead only for an engine with a drafter."""
+    with runner.jit_warmup_registry.activate():
+        register_top_k_top_p_warmups()
+
+
+@torch.inference_mode()
+def rehearse(worker: Worker) -> None:
+    runner, stage = worker.model_runner, Stage(worker)
+    runner.kv_connector.set_disabled(True)
+    for scene in filter(stage.fits, (*_sampling(runner), *_recurrent_state(runner))):
+        stage.play(scene)
+    runner.kv_connector.set_disabled(False)
+    _logprobs(runner)
+    if runner.model_config.is_moe:
+        _expert_tiles(runner)
+    torch.accelerator.synchronize()
+
+
+def _sampling(runner: GPUModelRunner) -> Iterator[Scene]:
+    """vLLM tries plain greedy and everything at once. These lie between, or are left out."""
+    budget = None if runner.vllm_config.reasoning_config is None else 1
+    for sampling in (
+        # Logprobs keep the step out of the round graph.
+        SamplingParams(temperature=0, logprobs=0, seed=0),
+        SamplingParams(temperature=0.5, logprobs=0, seed=0),
+        SamplingParams(
+            allowed_token_ids=[0, 1],
+            logprob_token_ids=[0],
+            min_tokens=2,
+            stop_token_ids=[1],
+            structured_outputs=StructuredOutputsParams(json_object=True),
+            thinking_token_budget=budget,
+            seed=0,
+        ),
+    ):
+        yield Scene((runner.num_speculative_steps,), sampling=sampling)
+
+
+def _recurrent_state(runner: GPUModelRunner) -> Iterator[Scene]:
+    """Recurrent layers split a batch by kind of row, and are compiled for each depth."""
+    if not runner.model_config.is_hybrid:
+        return
+    short = runner.decode_query_len + 1
+    for depth in sorted({0, *draft_depths(runner.vllm_config)}):
+        yield Scene((depth, 0), prompt=short)
+    # A prompt that passes a block's edge saves its state there for the prefix cache.
+    block = runner.cache_config.block_size
+    for beside in sorted({(), (0,), (runner.num_speculative_steps,)}):
+        yield Scene(beside, prompt=block + short, cached=block)
+
+
+def _logprobs(runner: GPUModelRunner) -> None:
+    model = runner.model_config
+    most = runner.vocab_size if model.max_logprobs < 0 else model.max_logprobs
+    columns = min(most + 1, runner.vocab_size, _WIDEST_LOGPROBS)
+    processed = model.logprobs_mode.startswith("processed")
+    sampled = torch.zeros(1, dtype=torch.int64, device=runner.device)
+    for dtype in {model.head_dtype, torch.float32 if processed else model.head_dtype}:
+        logits = torch.zeros(1, runner.vocab_size, dtype=dtype, device=runner.device)
+        for power in range((columns - 1).bit_length() + 1):
+            compute_topk_scores(logits, min(2**power, columns) - 1, sampled)
+
+
+def _expert_tiles(runner: GPUModelRunner) -> None:
+    """Expert kernels choose their tiles by the step's tokens, also beyond the widest graph."""
+    graphed = runner.compilation_config.max_cudagraph_capture_size or 0
+    for power in range(runner.max_num_tokens.bit_length()):
+        for tokens in {2**power, 3 * 2**power // 2}:
+            if graphed < tokens <= runner.max_num_tokens:
+                runner._dummy_run(tokens, skip_eplb=True)

@@ -1,0 +1,108 @@
+"""Runs made-up steps on a worker. No scheduler sees them, so none reaches the prefix cache."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from vllm import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_committable_kv_blocks
+from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+from vllm.v1.worker.gpu_worker import Worker
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One step: some requests that decode, beside at most one prompt."""
+
+    drafts: tuple[int, ...]  # how many each decoding request verifies
+    prompt: int = 0  # its tokens in this step
+    cached: int = 0  # its tokens before those, as after a prefix-cache hit
+    sampling: SamplingParams | None = None  # greedy
+
+
+# Each decoding request starts from a prompt of this length.
+_OPENING = 2
+
+
+class Stage:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._runner = worker, worker.model_runner
+        self._count_blocks = _warmup_block_counter(self._runner)
+
+    def fits(self, scene: Scene) -> bool:
+        """Whether this engine's limits allow such a step. All its ranks give the same answer."""
+        runner = self._runner
+        queries = [*(drafts + 1 for drafts in scene.drafts), *filter(None, [scene.prompt])]
+        longest = max(_OPENING + runner.decode_query_len, scene.cached + scene.prompt)
+        return bool(
+            len(queries) <= runner.max_num_reqs
+            and max(sum(queries), _OPENING * len(scene.drafts)) <= runner.max_num_tokens
+            and longest < runner.max_model_len
+        )
+
+    def play(self, scene: Scene) -> None:
+        self._block_numbers = count()
+        sampling = scene.sampling or SamplingParams(temperature=0, seed=0)
+        names = [f"_accel_warmup_{row}" for row in range(len(scene.drafts))]
+        depth = max(scene.drafts, default=self._runner.num_speculative_steps)
+        if names:
+            opening = SchedulerOutput.make_empty()
+            for name in names:
+                self._add_prompt(opening, name, 0, _OPENING, sampling)
+            self._run(opening, depth)
+
+        step = SchedulerOutput.make_empty()
+        running = step.scheduled_cached_reqs
+        for name, drafts in zip(names, scene.drafts, strict=True):
+            running.req_ids.append(name)
+            running.num_computed_tokens.append(_OPENING)
+            running.num_output_tokens.append(1)
+            running.new_block_ids.append(None)
+            step.num_scheduled_tokens[name] = drafts + 1
+            if drafts:
+                step.scheduled_spec_decode_tokens[name] = [0] * drafts
+        if scene.prompt:
+            self._add_prompt(step, "_accel_warmup_prompt", scene.cached, scene.prompt, sampling)
+        self._run(step, depth)
+
+        end = SchedulerOutput.make_empty()
+        end.finished_req_ids = set(step.num_scheduled_tokens)
+        self._worker.execute_model(end)
+
+    def _add_prompt(
+        self, step: SchedulerOutput, name: str, cached: int, tokens: int, sampling: SamplingParams
+    ) -> None:
+        token_ids = [0] * (cached + tokens)
+        step.num_scheduled_tokens[name] = tokens
+        step.scheduled_new_reqs.append(
+            NewRequestData(
+                req_id=name,
+                prompt_token_ids=token_ids,
+                prefill_token_ids=token_ids,
+                num_computed_tokens=cached,
+                block_ids=self._blocks(len(token_ids) + self._runner.decode_query_len),
+                sampling_params=sampling,
+                pooling_params=None,
+                lora_request=None,
+                mm_features=[],
+            )
+        )
+
+    def _blocks(self, tokens: int) -> tuple[list[int], ...]:
+        # Nobody reads the replies, so requests may share the blocks of a small cache.
+        usable = max(1, num_committable_kv_blocks(self._runner) - 1)
+        blocks = tuple(
+            [1 + next(self._block_numbers) % usable for _ in range(self._count_blocks(tokens, g))]
+            for g in self._runner.kv_cache_config.kv_cache_groups
+        )
+        ensure_kv_cache_blocks(self._runner, 1 + max(sum(blocks, []), default=0))
+        return blocks
+
+    def _run(self, step: SchedulerOutput, depth: int) -> None:
+        step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
+        step.num_spec_tokens_to_schedule = depth
+        self._worker.execute_model(step)
+        self._worker.sample_tokens(None)
+        # The runner reuses its staging buffers, trusting the engine to wait for each step.
+        torch.accelerator.synchronize()
