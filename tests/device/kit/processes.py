@@ -1,0 +1,32 @@
+"""Where engines' processes come from. On the simulator, starting Python is half of an engine."""
+
+import gc
+import multiprocessing
+import os
+from multiprocessing import forkserver
+from unittest.mock import patch
+
+# test_server.py still starts an engine as a user does, with vLLM's own order of imports.
+IMPORTED_ONCE = ["tests.device.kit.host", "vllm.entrypoints.llm", "vllm_accel.worker.v2.worker"]
+
+
+def context(device):
+    """Simulated engines are forked from a process that has imported vLLM and opened no device."""
+    if not device.simulated:
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(IMPORTED_ONCE)
+    with patch.dict(os.environ, device.environment):
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
+def shorten_start():
+    """In a simulated engine's process, once vLLM is imported."""
+    from vllm.model_executor.models import registry
+
+    # vLLM would import itself again, in a new process, for each architecture.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    # It also collects garbage some twenty times, and each would walk all that the imports made.
+    # Only that stays frozen, so the engine's own garbage is still found.
+    gc.freeze()
+    gc.freeze = gc.unfreeze = lambda: None
