@@ -7,6 +7,8 @@ from transformers import AutoConfig
 from vllm import EngineArgs
 from vllm.model_executor.models import registry
 
+from tests.device.kit import w8a8
+
 SHAPE = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -28,6 +30,25 @@ def model(model_type, architecture, **settings):
 
 def llama(**settings):
     return model("llama", "LlamaForCausalLM", **settings)
+
+
+def qwen3_5(**settings):
+    return model("qwen3_5_text", "Qwen3_5ForCausalLM", **{"head_dim": 256} | settings)
+
+
+def qwen3_moe(**settings):
+    return model("qwen3_moe", "Qwen3MoeForCausalLM", **settings)
+
+
+def compressed(weights=(), inputs=(), format="int-quantized", **settings):
+    """A Llama in W8A8, but for these changes to its scheme."""
+    quantisation = w8a8.settings({"lm_head": None, ".*_proj": w8a8.Scheme()}) | {"format": format}
+    group = quantisation["config_groups"]["group_0"]
+    group["weights"].update(weights)
+    group["input_activations"] = (
+        None if inputs is None else group["input_activations"] | dict(inputs)
+    )
+    return llama(quantization_config=quantisation, **settings)
 
 
 def eagle(**settings):

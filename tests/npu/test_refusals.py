@@ -6,19 +6,43 @@ import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
-from tests.npu.configs import eagle, llama, make_config, model
+from tests.npu.configs import compressed, eagle, llama, make_config, model, qwen3_5, qwen3_moe
 from vllm_accel.backends.npu.refusals import REFUSALS
 from vllm_accel.errors import AccelError
 
 MIXED_WINDOWS = model(
     "qwen3", "Qwen3ForCausalLM", use_sliding_window=True, sliding_window=8, max_window_layers=2
 )
+OTHER_HYBRIDS = "hybrid and recurrent models other than Qwen3.5"
+EXCHANGES = "other exchanges between ranks"
+RECURRENT_KERNELS = "other kernels for recurrent layers"
 # The refusal's name, what its message must quote, and the engine's arguments.
 CASES = [
-    ("hybrid and recurrent models", "Qwen3Next", model("qwen3_next", "Qwen3NextForCausalLM")),
+    (OTHER_HYBRIDS, "Qwen3Next", model("qwen3_next", "Qwen3NextForCausalLM")),
+    (OTHER_HYBRIDS, "Mamba2", model("mamba2", "Mamba2ForCausalLM", num_heads=4)),
+    (RECURRENT_KERNELS, "--gdn-prefill-backend", qwen3_5() | {"gdn_prefill_backend": "flashinfer"}),
+    (RECURRENT_KERNELS, "--use-replayssm", qwen3_5() | {"use_replayssm": True}),
+    (RECURRENT_KERNELS, "LAYOUT=DS", qwen3_5() | {"env": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}),
+    (RECURRENT_KERNELS, "KERNEL=cuda", qwen3_5() | {"env": {"VLLM_GDN_DECODE_KERNEL": "cuda"}}),
+    ("this block size", "192", qwen3_5() | {"block_size": 192}),
     ("latent attention", "DeepseekV3", model("deepseek_v3", "DeepseekV3ForCausalLM")),
-    ("mixture-of-experts models", "Qwen3Moe", model("qwen3_moe", "Qwen3MoeForCausalLM")),
-    ("multimodal models", "Llava", model("llava", "LlavaForConditionalGeneration")),
+    ("so many experts", "2048 experts", qwen3_moe(num_experts=2048)),
+    ("int8 or expert layers this wide", "moe_inter", qwen3_moe(moe_intermediate_size=65_536)),
+    ("int8 or expert layers this wide", "65536", compressed(intermediate_size=65_536)),
+    ("experts through Transformers", "Moe", qwen3_moe() | {"model_impl": "transformers"}),
+    ("other kernels or balancing for experts", "--moe-b", qwen3_moe() | {"moe_backend": "triton"}),
+    ("this model family", "Mixtral", model("mixtral", "MixtralForCausalLM")),
+    ("quantisation", "float8 static channel weights", compressed({"type": "float"})),
+    ("quantisation", "int4 static channel weights", compressed({"num_bits": 4})),
+    ("quantisation", "group weights", compressed({"strategy": "group", "group_size": 64})),
+    ("quantisation", "asymmetric int8 dynamic", compressed(inputs={"symmetric": False})),
+    ("quantisation", "16-bit activations", compressed(inputs=None, format="pack-quantized")),
+    ("quantisation", "format pack-quantized", compressed(format="pack-quantized")),
+    (
+        "multimodal models other than Qwen3.5",
+        "Llava",
+        model("llava", "LlavaForConditionalGeneration"),
+    ),
     ("pooling", "Qwen3", model("qwen3", "Qwen3ForCausalLM") | {"runner": "pooling"}),
     ("this model family", "Phi3", model("phi3", "Phi3ForCausalLM", pad_token_id=0)),
     ("quantisation", "fp8", {"quantization": "fp8"}),
@@ -55,9 +79,20 @@ CASES = [
         | eagle(method="mtp", model=None),
     ),
     ("vLLM's profilers", "--profiler-config", {"profiler_config": {"profiler": "cuda"}}),
-    ("several devices", "--tensor-parallel-size", {"tensor_parallel_size": 2}),
-    ("several devices", "--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
-    ("several devices", "--data-parallel-size", {"data_parallel_size": 2}),
+    ("pipeline parallelism", "--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
+    (
+        "context parallelism",
+        "--decode-context-parallel-size",
+        {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
+    ),
+    (EXCHANGES, "--all2all-backend", {"all2all_backend": "deepep_low_latency"}),
+    (EXCHANGES, "--enable-dbo", {"tensor_parallel_size": 2, "enable_dbo": True}),
+    (
+        EXCHANGES,
+        "--enable-batch-sharded-sampling",
+        {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
+    ),
+    ("more ranks than devices", "64 ranks", {"tensor_parallel_size": 2, "data_parallel_size": 32}),
     ("LoRA", "--enable-lora", {"enable_lora": True}),
     ("sleep mode", "--enable-sleep-mode", {"enable_sleep_mode": True}),
     ("connectors", "--kv-offloading-size", {"kv_offloading_size": 1}),
@@ -96,11 +131,14 @@ def test_refused_by_name(configure, name, quoted, arguments):
     [
         eagle(),
         eagle(method="eagle3"),
+        qwen3_moe() | eagle(),
+        compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}) | eagle(),
         MIXED_WINDOWS | {"model_impl": "transformers"},
         model("qwen2", "Qwen2ForCausalLM") | {"dtype": "float16", "kv_cache_dtype": "float16"},
         model("qwen3", "Qwen3ForCausalLM", head_dim=256) | {"block_size": 128},
         model("qwen2", "MiMoForCausalLM", num_nextn_predict_layers=1)
         | eagle(method="mtp", model=None),
+        qwen3_5(mtp_num_hidden_layers=1) | eagle(method="qwen3_5_mtp", model=None),
         # The name that vLLM had for it before.
         model("qwen2", "MiMoForCausalLM", num_nextn_predict_layers=1)
         | eagle(method="mimo_mtp", model=None),

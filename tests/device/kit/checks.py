@@ -29,7 +29,7 @@ def check_run(models, run, steady, mixed):
     for reply in run.replies:
         if reply.tokens:
             logits, hidden_states = models.forward(reply)
-            faults += _worst("text", reply, text_faults(reply, logits))
+            faults += _worst("text", reply, text_faults(reply, logits, models.tie_margin))
             faults += _worst("drafts", reply, _draft_faults(models, reply, hidden_states))
             faults += _worst("acceptance", reply, _acceptance_faults(reply))
         faults += _worst("length", reply, _length_faults(reply))
@@ -120,7 +120,7 @@ def _draft_faults(models, reply, hidden_states):
     logits = models.drafter.draft_logits(reply.sequence, hidden_states, rounds)
     for round_, rows in zip(rounds, logits, strict=True):
         for depth, (draft, row) in enumerate(zip(round_.drafts, rows, strict=False)):
-            if (shortfall := _shortfall(row, draft)) > TIE_MARGIN:
+            if (shortfall := _shortfall(row, draft)) > models.tie_margin:
                 yield (
                     f"draft {depth} after {round_.known} tokens is {draft}, {shortfall:.2f} "
                     f"deviations below the eager drafter's {row.argmax()}, verified in "

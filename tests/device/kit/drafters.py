@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import pad, rms_norm
 
+from tests.device.kit.experts import EXPERTS, has_experts
 from tests.device.kit.targets import VOCAB_SIZE, target_config
 
 HIDDEN_SHARE = 0.12
@@ -88,7 +89,7 @@ class Drafter(nn.Module):
 
 
 class LlamaDrafter(Drafter):
-    """A Llama layer for a target of any dense family, with as many heads as the recipe says."""
+    """A Llama layer for a target of any family, with as many heads as the recipe says."""
 
     def __init__(self, target, recipe):
         heads, size = recipe.draft_heads, recipe.head_size
@@ -98,7 +99,8 @@ class LlamaDrafter(Drafter):
         super().__init__(target, config)
         self.body.norm, self.layer.input_layernorm = nn.Identity(), nn.Identity()
         source = target.model.layers[0]
-        self.layer.mlp.load_state_dict(source.mlp.state_dict())
+        if not has_experts(recipe.family):  # or else it keeps a faint MLP of its own
+            self.layer.mlp.load_state_dict(source.mlp.state_dict())
         for name in "qkvo":
             weight = getattr(source.self_attn, f"{name}_proj").weight
             if heads:  # one KV head for each of the target's query heads, then idle heads
@@ -196,6 +198,8 @@ class MTP(Drafter):
         super().__init__(target, config)
         self.layer.load_state_dict(target.model.layers[0].state_dict())
         self.mix = _linear(HIDDEN_SHARE * _noise(self.width, self.width))
+        if has_experts(recipe.family):
+            self.mix.weight[:EXPERTS] = 0  # the router's channels
 
     def step(self, embeds, hidden, positions, mask):
         output = self.run_body(_normalise(embeds) + self.mix(_normalise(hidden)), positions, mask)
@@ -230,5 +234,5 @@ class Qwen35MTP(MTP):
 
 @torch.no_grad()
 def make_drafter(target, recipe):
-    mtp = Qwen35MTP if recipe.family == "qwen3_5_text" else MiMoMTP
+    mtp = Qwen35MTP if recipe.family.startswith("qwen3_5") else MiMoMTP
     return {"eagle": Eagle, "eagle3": Eagle3, "mtp": mtp}[recipe.drafter](target, recipe)

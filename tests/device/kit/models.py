@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from tests.device.kit import checks, experts, w8a8
 from tests.device.kit.drafters import make_drafter
 from tests.device.kit.targets import SPECIAL_TOKENS, make_target, make_tokenizer, round_weights
 
@@ -14,6 +15,12 @@ class Models:
     def __init__(self, recipe, samples_drafts=False):
         self.recipe, self.samples_drafts = recipe, samples_drafts
         self.target = make_target(recipe)
+        self.tie_margin = w8a8.TIE_MARGIN if recipe.w8a8 else checks.TIE_MARGIN
+        self._checkpoint = self.target.state_dict()
+        if recipe.w8a8:
+            self._checkpoint = w8a8.quantise(self._checkpoint, w8a8.MIXED)
+        elif recipe.family == "qwen3_moe":
+            self._checkpoint = experts.one_by_one(self._checkpoint)
         self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
 
     def forward(self, reply):
@@ -29,7 +36,9 @@ class Models:
 
     def save(self, folder):
         """Write `folder`/target, and `folder`/head if the drafter is a model of its own."""
-        settings, weights = _settings(self.target.config), self.target.state_dict()
+        settings, weights = _settings(self.target.config), self._checkpoint
+        if self.recipe.w8a8:
+            settings["quantization_config"] = w8a8.settings(w8a8.MIXED)
         settings["architectures"] = [type(self.target).__name__]
         tokenizer = make_tokenizer()
         if self.recipe.multimodal:

@@ -11,6 +11,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.device.kit import experts
+
 VOCAB_SIZE = 512
 SPECIAL_TOKENS = (
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
@@ -33,6 +35,11 @@ class Recipe:
     draft_heads: int | None = None  # query and KV heads of the drafter, if not the target's
     window: int | None = None  # of the second layer
     multimodal: bool = False
+    # Of Qwen3.5: the real model's layer ratio and head size, and a quarter of its heads.
+    recurrent_layers: int = 3
+    recurrent_heads: tuple[int, int] = (4, 8)  # for keys and for values
+    recurrent_head_size: int = 128
+    w8a8: bool = False  # the target's checkpoint
 
 
 def target_config(recipe, **changes):
@@ -56,13 +63,18 @@ def target_config(recipe, **changes):
             "sliding_window": recipe.window,
             "layer_types": ["full_attention", "sliding_attention"],
         }
-    if recipe.family == "qwen3_5_text":
-        # The real model's head sizes and layer ratio, and a quarter of its recurrent heads.
+    if experts.has_experts(recipe.family):
+        settings |= experts.SETTINGS
+    if recipe.family == "qwen3_5_moe_text":
+        settings["shared_expert_intermediate_size"] = 128
+    if recipe.family.startswith("qwen3_5"):
         settings |= {
-            "num_hidden_layers": 4,
-            "layer_types": ["full_attention", *["linear_attention"] * 3],
-            "linear_num_key_heads": 4,
-            "linear_num_value_heads": 8,
+            "num_hidden_layers": 1 + recipe.recurrent_layers,
+            "layer_types": ["full_attention", *["linear_attention"] * recipe.recurrent_layers],
+            "linear_num_key_heads": recipe.recurrent_heads[0],
+            "linear_num_value_heads": recipe.recurrent_heads[1],
+            "linear_key_head_dim": recipe.recurrent_head_size,
+            "linear_value_head_dim": recipe.recurrent_head_size,
             "mamba_ssm_dtype": "float32",
             "mtp_num_hidden_layers": 1,
             "attn_output_gate": True,
@@ -96,7 +108,10 @@ def make_target(recipe):
     later = LATER_LAYERS / (config.num_hidden_layers - 1) ** 0.5
     for index, layer in enumerate(model.model.layers):
         strength = later if index else 1.0
-        layer.mlp.down_proj.weight *= 0.5 * strength
+        if experts.has_experts(recipe.family):
+            experts.fill_experts(layer.mlp, strength)
+        else:
+            layer.mlp.down_proj.weight *= 0.5 * strength
         if hasattr(layer, "self_attn"):
             _focus(layer.self_attn, recipe)
             layer.self_attn.o_proj.weight *= 1.5 * strength
@@ -104,6 +119,8 @@ def make_target(recipe):
             layer.linear_attn.A_log.uniform_(-4, -2)  # remember for 10 to 50 tokens
             layer.linear_attn.dt_bias.zero_()
             layer.linear_attn.out_proj.weight *= 1.5 * strength
+    if experts.has_experts(recipe.family):
+        experts.reserve_router_channels(model)
     return round_weights(model)
 
 

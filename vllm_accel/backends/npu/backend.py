@@ -1,5 +1,7 @@
 """The NPU behind the one device interface."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch_npu
 
@@ -7,7 +9,11 @@ from vllm_accel import compat
 from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.backends.npu.int8 import Int8Matmul
+from vllm_accel.backends.npu.ranks import streams_per_graph
 from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphResources
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 class NpuBackend(DeviceBackend):
@@ -39,6 +45,10 @@ class NpuBackend(DeviceBackend):
         device = torch.device("npu", index)
         torch_npu.npu.set_device(device)
         return device
+
+    def max_graphs(self, config: "VllmConfig") -> int:
+        assert self.capabilities.max_graphs is not None
+        return self.capabilities.max_graphs // streams_per_graph(config)
 
     def new_graph_parameters(self) -> GraphParameters:
         return AclGraphParameters(self._graph_resources)

@@ -4,10 +4,10 @@ import torch
 import torch_npu
 
 from vllm_accel.backends.low_precision import LowPrecisionMatmul, round_weight
+from vllm_accel.backends.npu.weight_limits import MAX_SIDE
 
-# The operator's limit on either side of a weight. A head may need several calls.
-MAX_SIDE = 65_535
-_OUTPUTS_PER_CALL = MAX_SIDE // 128 * 128
+# A head may need several calls.
+OUTPUTS_PER_CALL = MAX_SIDE // 128 * 128
 # Where the original weight takes over. Not measured on a chip.
 MAX_ROWS = 64
 
@@ -21,8 +21,8 @@ class Int8Matmul(LowPrecisionMatmul):
         self._parts = [
             (codes.t(), scales.view(-1))
             for codes, scales in zip(
-                self._codes.split(_OUTPUTS_PER_CALL),
-                self._scales.split(_OUTPUTS_PER_CALL),
+                self._codes.split(OUTPUTS_PER_CALL),
+                self._scales.split(OUTPUTS_PER_CALL),
                 strict=True,
             )
         ]

@@ -4,19 +4,36 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_accel.backends.npu import ranks, weight_limits
 from vllm_accel.errors import AccelError
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
+# The only hybrids, and the only models with a vision tower.
+QWEN3_5 = (
+    "Qwen3_5ForCausalLM",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration",
+)
+QWEN3_5_HEADS = ("Qwen3_5MTP", "Qwen3_5MoeMTP")
 # MiMo is a Qwen2 with a multi-token prediction head.
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "MiMoForCausalLM")
+ARCHITECTURES = (
+    "LlamaForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+    "MiMoForCausalLM",
+    *QWEN3_5,
+)
 DRAFT_ARCHITECTURES = (
     "EagleLlamaForCausalLM",
     "Eagle3LlamaForCausalLM",
     "LlamaForCausalLMEagle3",
     "Eagle3Qwen3ForCausalLM",
     "MiMoMTPModel",
+    *QWEN3_5_HEADS,
 )
 SPECULATIVE_METHODS = ("eagle", "eagle3", "mtp")
 DTYPES = ("bfloat16", "float16")
@@ -71,6 +88,31 @@ def _other_family(model: "ModelConfig") -> str:
     return _unless(any(name in known for name in model.architectures), _join(model.architectures))
 
 
+def _unless_qwen3_5(has: Callable[["ModelConfig"], bool]) -> Callable[["VllmConfig"], str]:
+    known = {*QWEN3_5, *QWEN3_5_HEADS}
+    return _in_models(lambda m: has(m) and known.isdisjoint(m.architectures) and m.architectures[0])
+
+
+def _other_block_size(config: "VllmConfig") -> str:
+    """A hybrid's blocks grow until one holds a recurrent state. Attention splits them again."""
+    size = config.cache_config.block_size
+    return _unless(
+        size % BLOCK_SIZE == 0 if config.model_config.is_hybrid else size == BLOCK_SIZE, size
+    )
+
+
+def _other_recurrent_kernels(config: "VllmConfig") -> str:
+    if not config.model_config.is_hybrid:
+        return ""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    settings = (("VLLM_SSM_CONV_STATE_LAYOUT", "DS"), ("VLLM_GDN_DECODE_KERNEL", "cuda"))
+    flags = _flags(
+        gdn_prefill_backend=extra.get("gdn_prefill_backend", "auto") not in ("auto", "triton"),
+        use_replayssm=config.cache_config.use_replayssm,
+    )
+    return _join([flags, *(os.getenv(name) == v and f"{name}={v}" for name, v in settings)])
+
+
 def _other_dtype(model: "ModelConfig") -> str:
     name = str(model.dtype).removeprefix("torch.")
     return _unless(name in DTYPES, name)
@@ -113,10 +155,20 @@ def _several_mtp_layers(config: "VllmConfig") -> str:
     return f"{spec.num_mtp_modules()} layers" if spec and spec.use_multi_module_mtp() else ""
 
 
-def _several_devices(config: "VllmConfig") -> str:
-    kinds = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
-    sizes = (f"{kind}_parallel_size" for kind in kinds)
-    return _flags(**{size: getattr(config.parallel_config, size) > 1 for size in sizes})
+def _split_by(*kinds: str) -> Callable[["VllmConfig"], str]:
+    sizes = [f"{kind}_parallel_size" for kind in kinds]
+    return lambda c: _flags(**{size: getattr(c.parallel_config, size) > 1 for size in sizes})
+
+
+def _other_exchanges(config: "VllmConfig") -> str:
+    parallel = config.parallel_config
+    return _flags(
+        all2all_backend=parallel.all2all_backend != "allgather_reducescatter",
+        enable_batch_sharded_sampling=parallel.enable_batch_sharded_sampling,
+        enable_dbo=parallel.enable_dbo,
+        ubatch_size=parallel.ubatch_size > 1,
+        enable_fault_tolerance=parallel.enable_fault_tolerance,
+    )
 
 
 def _other_attention(config: "VllmConfig") -> str:
@@ -134,8 +186,9 @@ def _blocks_capture() -> str:
     return _join(os.getenv(name) == value and f"{name}={value}" for name, value in settings)
 
 
-_DENSE = "Serve a dense Llama, Qwen2, Qwen3 or MiMo text model."
+_DENSE = "Serve a Llama, Qwen2, Qwen3, Qwen3-MoE or MiMo text model, or Qwen3.5."
 _DROP = "Leave it out."
+_OTHER_SPLIT = "Use --tensor-parallel-size or --data-parallel-size."
 _BATCH_INVARIANCE = Refusal("batch invariance", lambda _: _batch_invariant(), "Unset it.")
 _LAUNCH_MODE = Refusal(
     "graphs with this launch mode",
@@ -146,19 +199,16 @@ _LAUNCH_MODE = Refusal(
 # The first match is reported, so a general cause comes before its consequences.
 REFUSALS = (
     Refusal(
-        "hybrid and recurrent models",
-        _in_models(lambda m: (m.is_hybrid or m.is_attention_free) and m.architectures[0]),
+        "hybrid and recurrent models other than Qwen3.5",
+        _unless_qwen3_5(lambda m: m.is_hybrid or m.is_attention_free),
         _DENSE,
     ),
     Refusal(
         "latent attention", _in_models(lambda m: m.is_deepseek_mla and m.architectures[0]), _DENSE
     ),
     Refusal(
-        "mixture-of-experts models", _in_models(lambda m: m.is_moe and m.architectures[0]), _DENSE
-    ),
-    Refusal(
-        "multimodal models",
-        _in_models(lambda m: m.is_multimodal_model and m.architectures[0]),
+        "multimodal models other than Qwen3.5",
+        _unless_qwen3_5(lambda m: m.is_multimodal_model),
         _DENSE,
     ),
     Refusal(
@@ -169,15 +219,40 @@ REFUSALS = (
     Refusal(
         "this model family",
         _in_models(_other_family),
-        f"{_DENSE} A draft head must be Llama-shaped EAGLE or EAGLE-3, Qwen3 EAGLE-3, or MiMo's.",
+        f"{_DENSE} A draft head must be Llama-shaped EAGLE or EAGLE-3, Qwen3 EAGLE-3, or the "
+        "model's own MTP head.",
     ),
     Refusal(
         "quantisation",
         lambda c: (
-            _in_models(lambda m: m.quantization)(c)
+            _in_models(weight_limits.other_quantisation)(c)
             or _speculative_keys("draft_lm_head_quantization")(c)
         ),
-        "Use bfloat16 or float16 weights.",
+        "Use bfloat16 or float16 weights, or a compressed-tensors checkpoint with symmetric int8 "
+        "weights and activations.",
+    ),
+    Refusal(
+        "so many experts",
+        _in_models(weight_limits.too_many_experts),
+        f"Use a model with at most {weight_limits.MAX_EXPERTS}.",
+    ),
+    Refusal(
+        "int8 or expert layers this wide",
+        lambda c: weight_limits.too_many_inputs(c.model_config, c.parallel_config),
+        f"Raise --tensor-parallel-size until a rank has at most {weight_limits.MAX_SIDE} inputs.",
+    ),
+    Refusal(
+        "experts through Transformers",
+        _in_models(lambda m: m.is_moe and m.using_transformers_backend() and m.architectures[0]),
+        "Leave out --model-impl transformers.",
+    ),
+    Refusal(
+        "other kernels or balancing for experts",
+        lambda c: _flags(
+            moe_backend=c.kernel_config.moe_backend != "auto",
+            enable_eplb=c.parallel_config.enable_eplb,
+        ),
+        _DROP,
     ),
     Refusal("this dtype", _in_models(_other_dtype), "Pass --dtype bfloat16 or --dtype float16."),
     Refusal(
@@ -194,9 +269,10 @@ REFUSALS = (
     Refusal("a quantised or converted KV cache", _other_cache_dtype, "Pass --kv-cache-dtype auto."),
     Refusal(
         "this block size",
-        lambda c: _unless(c.cache_config.block_size == BLOCK_SIZE, c.cache_config.block_size),
+        _other_block_size,
         f"Pass --block-size {BLOCK_SIZE}, or leave it out.",
     ),
+    Refusal("other kernels for recurrent layers", _other_recurrent_kernels, _DROP),
     Refusal(
         "this context length",
         lambda c: _unless(
@@ -222,10 +298,14 @@ REFUSALS = (
         _several_mtp_layers,
         "Set num_speculative_tokens to 1.",
     ),
+    Refusal("pipeline parallelism", _split_by("pipeline"), _OTHER_SPLIT),
+    Refusal("context parallelism", _split_by("prefill_context", "decode_context"), _OTHER_SPLIT),
+    Refusal("other exchanges between ranks", _other_exchanges, _DROP),
     Refusal(
-        "several devices",
-        _several_devices,
-        "Run one server on each NPU, chosen with ASCEND_RT_VISIBLE_DEVICES.",
+        "more ranks than devices",
+        lambda c: ranks.missing_devices(c.parallel_config),
+        "Name more in ASCEND_RT_VISIBLE_DEVICES, or lower --tensor-parallel-size or "
+        "--data-parallel-size.",
     ),
     Refusal(
         "LoRA", lambda c: _flags(enable_lora=c.lora_config), "Merge the adapter into the weights."

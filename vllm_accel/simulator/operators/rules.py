@@ -11,6 +11,18 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
 
+# Some operators take a dtype as an integer: its place in ATen's `ScalarType`.
+_SCALAR_TYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32}
+_SCALAR_TYPES |= {12: torch.qint8, 15: torch.bfloat16}
+
+
+def dtype_of(code: int | None) -> torch.dtype | None:
+    return None if code is None else _SCALAR_TYPES[code]
+
+
+def is_dense(matrices: torch.Tensor) -> bool:
+    return matrices.is_contiguous() or matrices.mT.is_contiguous()
+
 
 class Rules:
     """The rules of one operator."""

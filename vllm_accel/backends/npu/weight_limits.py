@@ -1,0 +1,68 @@
+"""What the int8 and expert operators cannot take. Each function names it, or returns ""."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig
+
+# From the pages of the int8 and grouped matmuls. A side is a weight's inputs or its outputs.
+MAX_SIDE = 65_535
+MAX_EXPERTS = 1024
+_W8A8_FORMATS = ("int-quantized", "naive-quantized")
+_W8A8_WEIGHTS = ("int8 static channel weights", "int8 static tensor weights")
+_W8A8_INPUTS = ("int8 dynamic token activations", "int8 static tensor activations")
+
+
+def other_quantisation(model: "ModelConfig") -> str:
+    if model.quantization != "compressed-tensors":
+        return model.quantization or ""
+    if model.quantization_config is not None:
+        return "--quantization-config"
+    if (settings := model.model_arch_config.quantization_config) is None:
+        return "--quantization for a checkpoint that is not quantised"
+    return ", ".join(dict.fromkeys(_other_schemes(settings)))
+
+
+def _other_schemes(settings: dict[str, Any]) -> Iterator[str]:
+    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+        if settings.get(key):
+            yield key
+    for group in settings.get("config_groups", {}).values():
+        if (weights := _describe(group.get("weights"), "weights")) not in _W8A8_WEIGHTS:
+            yield weights
+        if (inputs := _describe(group.get("input_activations"), "activations")) not in _W8A8_INPUTS:
+            yield inputs
+        if group.get("output_activations"):
+            yield "quantised outputs"
+        if (format_ := group.get("format") or settings.get("format")) not in _W8A8_FORMATS:
+            yield f"format {format_}"
+
+
+def _describe(arguments: dict[str, Any] | None, what: str) -> str:
+    from compressed_tensors.quantization import QuantizationArgs
+
+    if not arguments:
+        return f"16-bit {what}"
+    scheme = QuantizationArgs.model_validate(arguments).model_dump(mode="json")
+    return "{}{type}{num_bits} {} {strategy} {}".format(
+        "" if scheme["symmetric"] else "asymmetric ",
+        "dynamic" if scheme["dynamic"] else "static",
+        what,
+        **scheme,
+    )
+
+
+def too_many_experts(model: "ModelConfig") -> str:
+    experts = model.get_num_experts() if model.is_moe else 0
+    return f"{experts} experts" if experts > MAX_EXPERTS else ""
+
+
+def too_many_inputs(model: "ModelConfig", parallel: "ParallelConfig") -> str:
+    """Outputs are split over several calls, but a sum over inputs is not."""
+    ranks = parallel.tensor_parallel_size
+    shards = {"intermediate_size": ranks} if model.quantization else {}
+    if model.is_moe:
+        shards["moe_intermediate_size"] = 1 if parallel.enable_expert_parallel else ranks
+    widths = {name: getattr(model.hf_text_config, name, 0) // n for name, n in shards.items()}
+    return ", ".join(f"{name} {width} a rank" for name, width in widths.items() if width > MAX_SIDE)
