@@ -14,6 +14,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from vllm_accel.simulator import triton_recipes
+
 _stock_numpy_dtype = interpreter._get_np_dtype
 _stock_tensor_init = tl.tensor.__init__
 _stock_block_init = tl.block_type.__init__
@@ -29,6 +31,7 @@ def install() -> None:
     interpreter.InterpretedFunction.__call__ = _call_device_function
     interpreter._get_np_dtype = _numpy_dtype
     interpreter._patch_attr = _bind_builtin
+    TensorHandle.__init__ = _init_handle
     tl.tensor.__init__ = _init_tensor
     tl.block_type.__init__ = _init_block_type
     tl.random.philox_impl = _philox
@@ -53,13 +56,19 @@ def _bind_builtin(owner: object, name: str, builtin: Any, _: object, scope: Any)
     def bound(*args: Any, _semantic: object = None, **kwargs: Any) -> Any:
         return builtin(*args, _semantic=semantic, **kwargs)
 
-    scope.set_attr(owner, name, bound)
+    repeatable = name in triton_recipes.REPEATABLE
+    scope.set_attr(owner, name, triton_recipes.repeating(builtin) if repeatable else bound)
 
 
 def _numpy_dtype(dtype: tl.dtype) -> np.dtype:
     if dtype.name not in _numpy_dtypes:
         _numpy_dtypes[dtype.name] = _stock_numpy_dtype(dtype)
     return _numpy_dtypes[dtype.name]
+
+
+def _init_handle(handle: TensorHandle, data: np.ndarray, dtype: tl.dtype) -> None:
+    """Without the interpreter's check of its own item sizes."""
+    handle.data, handle.dtype, handle.attr = data, dtype, {}
 
 
 def _init_tensor(tensor: tl.tensor, handle: TensorHandle, type: tl.dtype) -> None:

@@ -7,7 +7,14 @@ from multiprocessing import forkserver
 from unittest.mock import patch
 
 # test_server.py still starts an engine as a user does, with vLLM's own order of imports.
-IMPORTED_ONCE = ["tests.device.kit.host", "vllm.entrypoints.llm", "vllm_accel.worker.v2.worker"]
+IMPORTED_ONCE = [
+    "tests.device.kit.host",
+    "vllm.entrypoints.llm",
+    "vllm.compilation.backends",
+    "vllm_accel.worker.v2.worker",
+    "vllm_accel.worker.v2.model_runner",
+    "vllm.entrypoints.common.cli_args",
+]
 
 
 def context(device):
