@@ -6,7 +6,11 @@ BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --python
 PYTEST := $(BIN)/python -m pytest
+QUICK := -m "not extended"
 SIMULATE := $(BIN)/vllm-accel simulate --
+SIMULATE_TWO := $(BIN)/vllm-accel simulate --devices 2 --
+# No stage keeps two cores busy to its end, so they run in pairs. Each prints once it is done.
+IN_PAIRS := --no-print-directory --jobs=2 --output-sync=line
 # Every Triton launch of the simulated engines, for tests/ascend to lower.
 LAUNCHES := $(CURDIR)/build/triton-launches.jsonl
 
@@ -14,8 +18,8 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup doctor serve test lint test-unit test-host test-simulated test-device
-.NOTPARALLEL:
+.PHONY: setup doctor serve test lint test-unit test-host test-simulated test-extended test-device
+.PHONY: no-launches simulated-engines simulated-parts lowering
 
 setup: .venv/.ready .venv-ascend/.ready
 
@@ -49,7 +53,11 @@ doctor: .venv/.ready
 serve: .venv/.ready
 	@exec examples/serve.sh $(PORT)
 
-test: setup lint test-host test-simulated
+# The engines take longest, so they go first and the rest runs beside them.
+test:
+	$(MAKE) $(IN_PAIRS) setup
+	$(MAKE) $(IN_PAIRS) simulated-engines lint test-host simulated-parts
+	$(MAKE) lowering
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -64,24 +72,40 @@ NEED_AN_NPU := tests/npu $(wildcard tests/contract/test_torch_npu*.py)
 
 test-host: .venv/.ready
 	$(PYTEST) $(addprefix --ignore=,$(NEED_AN_NPU) tests/simulator tests/device tests/ascend) \
-		-n 2 --dist loadfile
+		$(QUICK) -n 2 --dist loadfile
 
-test-simulated: export VLLM_ACCEL_SIM_TRITON_LOG := $(LAUNCHES)
 test-simulated: setup
+	$(MAKE) $(IN_PAIRS) simulated-engines simulated-parts
+	$(MAKE) lowering
+
+RECORD := VLLM_ACCEL_SIM_TRITON_LOG=$(LAUNCHES)
+LOWER := VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend
+
+no-launches: .venv/.ready
 	mkdir -p build && rm -f $(LAUNCHES)
-	$(BIN)/vllm-accel simulate --devices 2 -- $(PYTEST) tests/simulator
-	$(SIMULATE) $(PYTEST) $(NEED_AN_NPU)
-	$(MAKE) test-device DEVICE=simulator
-	VLLM_ACCEL_SIM_TRITON_LOG= VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) \
-		$(SIMULATE) $(PYTEST) tests/ascend
+
+simulated-engines: no-launches
+	$(RECORD) $(MAKE) --no-print-directory test-device DEVICE=simulator
+
+simulated-parts: no-launches
+	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
+	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)
+
+lowering: setup
+	$(LOWER) $(QUICK) -n 2 --dist loadfile
+
+test-extended: setup no-launches
+	$(RECORD) $(SIMULATE_TWO) $(PYTEST) -m extended --device simulator $(SIDE_BY_SIDE) -n 2
+	$(LOWER) -k engines_launched
 
 # How many engines run side by side. They start on the CPU, and a GPU has room for all.
 JOBS_cuda := auto
 JOBS_npu := 0
 JOBS_simulator := 2
 JOBS ?= $(JOBS_$(DEVICE))
+SIDE_BY_SIDE := --dist loadfile --no-loadscope-reorder --engine-logs build/engine-logs
 
 test-device: .venv/.ready
 	$(if $(JOBS_$(DEVICE)),,$(error Give DEVICE=cuda, DEVICE=npu or DEVICE=simulator))
-	$(if $(filter simulator,$(DEVICE)),$(SIMULATE)) $(PYTEST) tests/device --device $(DEVICE) \
-		-n $(JOBS) --maxprocesses 13 --dist loadfile --engine-logs build/engine-logs
+	$(if $(filter simulator,$(DEVICE)),$(SIMULATE_TWO) $(PYTEST) $(QUICK),$(PYTEST)) \
+		tests/device --device $(DEVICE) $(SIDE_BY_SIDE) -n $(JOBS) --maxprocesses 13

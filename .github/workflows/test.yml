@@ -19,6 +19,12 @@ env:
 
 jobs:
   simulator:
+    strategy:
+      fail-fast: false
+      matrix:
+        # The first includes `make test-device DEVICE=simulator`. The second has the rest of what a
+        # real device runs, and the installs.
+        target: [test, test-extended]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:
@@ -30,10 +36,10 @@ jobs:
           python-version: "3.11"
       - name: Make room for vLLM's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      # Ends with `make test-device DEVICE=simulator` and the lowering of the kernels it launched.
-      - run: make test
+      - run: make doctor DEVICE=simulator
+      - run: make ${{ matrix.target }}
       - if: failure()
         uses: actions/upload-artifact@v4
         with:
-          name: engine-logs-simulator
+          name: engine-logs-${{ matrix.target }}
           path: build/engine-logs

@@ -10,6 +10,9 @@ import pytest
 
 from vllm_accel.simulator import control
 
+# These modules take under a minute each. Going last, they leave no core idle for long.
+SHORT = ("auto", "depth_schedule", "eager_drafter", "mtp", "no_drafter", "piecewise")
+
 
 class Device(NamedTuple):
     kind: str  # as `vllm serve --device` names it
@@ -30,6 +33,11 @@ def _kind(name):
     return "npu" if name == "simulator" else name
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") in SHORT)
+
+
 def pytest_runtest_setup(item):
     name = item.config.getoption("--device")
     if name is None:
@@ -37,6 +45,14 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("only_on"):
         if marker.args[0] not in (name, _kind(name)):
             pytest.skip(f"only on {marker.args[0]}")
+    if marker := item.get_closest_marker("devices"):
+        import torch
+
+        # A simulated server of more than two ranks is given a larger host of its own.
+        needed = min(marker.args[0], 2) if name == "simulator" else marker.args[0]
+        found = torch.get_device_module(_kind(name)).device_count()
+        if 0 < found < needed:
+            pytest.skip(f"needs {needed} devices, and this host shows {found}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,7 +89,8 @@ def log(request, tmp_path_factory):
 def engine(request, device, log, tmp_path_factory):
     from tests.device.kit.engine import Engine
 
-    engine = Engine(request.module.SETUP, device, tmp_path_factory.mktemp("models"), log)
+    kind = getattr(request.module, "ENGINE", Engine)
+    engine = kind(request.module.SETUP, device, tmp_path_factory.mktemp("models"), log)
     request.addfinalizer(engine.stop)
     engine.start()
     return engine

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import sys
 import warnings
@@ -27,6 +28,8 @@ def after_torch() -> None:
 
     from vllm_accel.simulator import runtime
 
+    # At Python's own threshold, collecting garbage is a tenth of the time that vLLM's import takes.
+    gc.set_threshold(10_000)
     # torch_npu refuses to load beside a CUDA build of torch, in two ways.
     claimed = getattr(ctypes.CDLL("libc10.so"), _CLAIMED_OPTIONS)
     for option in _CUDA_ALLOCATOR_OPTIONS:
