@@ -7,7 +7,13 @@ from tests.device.kit.engine import Setup
 from tests.device.kit.targets import Recipe
 
 pytestmark = pytest.mark.extended
-SETUP = Setup(Recipe("qwen3_moe", "eagle"), k=2, arguments={"max_num_seqs": 3})
+SETUP = Setup(
+    Recipe("qwen3_moe", "eagle"),
+    k=2,
+    arguments={"max_num_seqs": 3},
+    on_cuda={"moe_backend": "triton"},  # FlashInfer's would compile for minutes
+    warm_up=True,
+)
 
 
 class TestExperts(scenarios.Speculation, scenarios.RoundCounts):

@@ -17,10 +17,10 @@ class Models:
         self.target = make_target(recipe)
         self.tie_margin = w8a8.TIE_MARGIN if recipe.w8a8 else checks.TIE_MARGIN
         self._checkpoint = self.target.state_dict()
+        if recipe.w8a8 or recipe.family == "qwen3_moe":
+            self._checkpoint = experts.one_by_one(self._checkpoint)
         if recipe.w8a8:
             self._checkpoint = w8a8.quantise(self._checkpoint, w8a8.MIXED)
-        elif recipe.family == "qwen3_moe":
-            self._checkpoint = experts.one_by_one(self._checkpoint)
         self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
 
     def forward(self, reply):
@@ -37,12 +37,12 @@ class Models:
     def save(self, folder):
         """Write `folder`/target, and `folder`/head if the drafter is a model of its own."""
         settings, weights = _settings(self.target.config), self._checkpoint
-        if self.recipe.w8a8:
-            settings["quantization_config"] = w8a8.settings(w8a8.MIXED)
         settings["architectures"] = [type(self.target).__name__]
         tokenizer = make_tokenizer()
         if self.recipe.multimodal:
             settings, weights = _add_vision(settings, weights, tokenizer, folder / "target")
+        if self.recipe.w8a8:
+            settings["quantization_config"] = w8a8.settings(w8a8.MIXED)
         if self.drafter:
             changes, draft_weights = self.drafter.export()
             if self.recipe.drafter == "mtp":
@@ -91,9 +91,10 @@ def _add_vision(text_settings, text_weights, tokenizer, folder):
         out_hidden_size=text_settings["hidden_size"],
     )
     start, end, image, video, _ = tokenizer.convert_tokens_to_ids(list(SPECIAL_TOKENS))
+    moe = "Moe" if experts.has_experts(text_settings["model_type"]) else ""
     settings = {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
+        "architectures": [f"Qwen3_5{moe}ForConditionalGeneration"],
+        "model_type": text_settings["model_type"].removesuffix("_text"),
         "text_config": text_settings | {"architectures": None},
         "vision_config": _settings(vision) | {"deepstack_visual_indexes": []},
         "vision_start_token_id": start,

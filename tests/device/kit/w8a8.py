@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from tests.device.kit.experts import one_by_one
-
-# The reference has the checkpoint's weights, but does not round activations. See `Models`.
-TIE_MARGIN = 0.16
+# The reference has the checkpoint's weights, but does not round activations to int8. Doing so in
+# Transformers costs the best token up to 0.05 deviations in 8,000 choices, where bf16 alone costs
+# 0.03. With the wrong experts, a third of all choices are beyond this margin.
+TIE_MARGIN = 0.12
 STATIC_SCALE = 1 / 32  # reaches 4, and normalised activations seldom pass that
 
 
@@ -29,7 +29,8 @@ class Scheme(NamedTuple):
 # The first pattern that matches a layer decides. Most layers get the usual scheme, which is also
 # the only one that vLLM's CUDA experts take.
 MIXED = {
-    r"lm_head|.*mlp\.gate$|.*shared_expert_gate|.*layers\.1\.self_attn\.o_proj": None,
+    **dict.fromkeys(["lm_head", "mtp.*", ".*visual.*", ".*gate$", ".*in_proj_[ab]$"]),
+    r".*layers\.1\.self_attn\.o_proj": None,
     r".*layers\.1\.self_attn\.[qkv]_proj": Scheme("tensor", static=True),
     r".*_proj": Scheme(),
 }
@@ -53,7 +54,7 @@ def settings(schemes):
 def quantise(weights, schemes):
     """The checkpoint's tensors. `weights` take on the values that those stand for."""
     stored = {}
-    for name, weight in one_by_one(weights).items():
+    for name, weight in weights.items():
         layer = name.removesuffix(".weight")
         scheme = next((s for pattern, s in schemes.items() if re.match(pattern, layer)), None)
         if scheme is None or layer == name:
