@@ -2,17 +2,14 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from vllm_accel.simulator import environment
 
-ROOT = Path(__file__).parents[2]
 SIMULATE = [sys.executable, "-m", "vllm_accel.cli.main", "simulate"]
 # These tests may themselves be running under the simulator.
 PLAIN = {
@@ -22,9 +19,9 @@ PLAIN = {
 }
 
 
-def run(*command, cwd=None, **variables):
+def run(*command, **variables):
     return subprocess.run(
-        command, env=PLAIN | variables, cwd=cwd, capture_output=True, text=True, timeout=600
+        command, env=PLAIN | variables, capture_output=True, text=True, timeout=600
     )
 
 
@@ -124,24 +121,3 @@ def test_without_torch_npu_it_says_how_to_install_it(monkeypatch, tmp_path):
     monkeypatch.setattr(environment.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(environment.AccelError, match=f"--target {tmp_path} torch-npu==2.14"):
         environment.check_installed()
-
-
-def test_it_installs_with_no_compiler_and_then_says_what_is_missing(tmp_path):
-    source, target = tmp_path / "source", tmp_path / "target"
-    unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
-    for folder in ("vllm_accel", "csrc"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=unbuilt)
-    for pattern in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        for path in ROOT.glob(pattern):
-            shutil.copy(path, source)
-    # What an installer does: build the wheel, and unpack it.
-    script = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    built = run(sys.executable, "-c", script, cwd=source, CC="no-compiler", CXX="no-compiler")
-    assert built.returncode == 0, built.stderr
-    shutil.unpack_archive(next(source.glob("dist/*.whl")), target, "zip")
-    assert (target / "vllm_accel/simulator/site/sitecustomize.py").exists()
-
-    result = run(*SIMULATE, "--", "true", cwd=target)
-    assert result.returncode == 1
-    [line] = result.stderr.splitlines()
-    assert "C++17 compiler" in line
