@@ -1,0 +1,122 @@
+"""The routing, grouped and int8 operators, on cases small enough to read, and their rules."""
+
+import pytest
+import torch
+import torch_npu
+
+BF16, INT8 = torch.bfloat16, torch.int8
+
+
+def npu(values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype).npu()
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype).npu()
+
+
+def route(experts=((2, 0), (1, 2)), dtype=torch.int32, **settings):
+    settings = {"expert_num": 3, "expert_tokens_num_flag": True} | settings
+    return torch_npu.npu_moe_init_routing_v2(npu([[10], [20]]), npu(experts, dtype), **settings)
+
+
+def grouped(ends=(1, 3), x=None, weight=None, **settings):
+    return torch_npu.npu_grouped_matmul(
+        [ones(3, 2) if x is None else x],
+        [ones(len(ends), 2, 4) if weight is None else weight],
+        group_list=npu(ends, torch.int64),
+        **{"group_type": 0, "split_item": 2} | settings,
+    )[0]
+
+
+def grouped_int8(scale):
+    x, weight = ones(3, 2, dtype=INT8), ones(2, 2, 4, dtype=INT8)
+    scales = {"scale": [scale], "per_token_scale": [npu([1, 2, 4])]}
+    return grouped(x=x, weight=weight, output_dtype=BF16, **scales)
+
+
+def combine(places, mode, shape=(4, 1), dtype=torch.float32):
+    rows, scales = npu([1, 10, 100, 1000]).view(shape), npu([[1, 2], [3, 4]], dtype)
+    places = npu(places, torch.int32)
+    return torch_npu.npu_moe_finalize_routing(rows, None, None, None, scales, places, None, mode)
+
+
+def quant_matmul(inputs=2, outputs=2, dtype=BF16, **settings):
+    x, weight = ones(2, inputs, dtype=INT8), ones(inputs, outputs, dtype=INT8)
+    settings = {"pertoken_scale": npu([1, 2]), "output_dtype": dtype} | settings
+    return torch_npu.npu_quant_matmul(x, weight, ones(outputs) / 4, **settings)
+
+
+def test_gating_takes_the_softmax_over_all_experts():
+    logits = npu([[1, 5, 2], [4, 1, 3]]).log()
+    weights, experts, rows = torch_npu.npu_moe_gating_top_k_softmax(logits, k=2)
+    torch.testing.assert_close(weights.cpu(), torch.tensor([[5, 2], [4, 3]]) / 8)
+    assert (experts.tolist(), rows.tolist()) == ([[1, 2], [0, 2]], [[0, 2], [1, 3]])
+
+
+def test_routing_sorts_by_expert_and_leaves_out_those_beyond_its_range():
+    rows, places, ends, _ = (result.flatten().tolist() for result in route())
+    assert (rows, places, ends) == ([10, 20, 10, 20], [2, 0, 1, 3], [1, 2, 4])
+    rows, places, ends, _ = route(active_expert_range=[1, 2])
+    assert (rows[0].item(), places.tolist(), ends.tolist()) == (20, [-1, -1, 0, -1], [1])
+    assert rows[1:].isnan().all()
+
+
+def test_each_group_has_its_own_weight_and_rows_beyond_them_hold_garbage():
+    products = grouped((1, 1, 2), weight=npu([1, 2, 3]).view(3, 1, 1).repeat(1, 2, 4))[:, 0]
+    assert products[:2].tolist() == [2, 6] and products[2].isnan()
+    assert grouped_int8(npu([[1] * 4, [3] * 4], BF16))[:, 0].tolist() == [2, 12, 24]
+
+
+def test_places_are_read_by_column_or_by_row():
+    assert combine([0, 1, 2, 3], 0).flatten().tolist() == [201, 4030]
+    assert combine([0, 1, 2, 3], 2).flatten().tolist() == [21, 4300]
+    assert combine([-1, 1, 2, -1], 3, (2, 2, 1)).flatten().tolist() == [20, 300]
+
+
+def test_rounding_to_int8_and_back():
+    x = npu([[254, -3.5], [-1, 0.25]], BF16)
+    codes, scales = torch_npu.npu_dynamic_quant(x)
+    assert codes.tolist() == [[127, -2], [-127, 32]]
+    assert scales.tolist() == pytest.approx([2, 1 / 127])
+    codes = torch_npu.npu_quantize(x, npu([1, 0.25]), None, torch.qint8, axis=0)
+    assert codes.tolist() == [[127, -4], [-4, 1]]
+    assert quant_matmul(bias=npu([0, 8])).tolist() == [[0.5, 8.5], [1, 9]]
+
+
+BROKEN = {
+    "`k` must be positive": lambda: torch_npu.npu_moe_gating_top_k_softmax(ones(1, 2), k=3),
+    "`expert_idx` must be torch.int32": lambda: route(dtype=torch.int64),
+    "one of the 3 experts": lambda: route([[0, 1], [2, -1]]),
+    "`active_expert_range` must": lambda: route(active_expert_range=[2, 4]),
+    "`split_item` 2 or 3": lambda: grouped(split_item=0),
+    "running sum": lambda: grouped((2, 1)),
+    "within the rows": lambda: grouped((2, 4)),
+    "at most 1024 groups": lambda: grouped([3] * 1025),
+    "under 65536": lambda: grouped(weight=ones(2, 2, 65_536)),
+    "`x` must be contiguous": lambda: grouped(x=ones(2, 3).t()),
+    "`scale` must be torch.bfloat16": lambda: grouped_int8(ones(2, 4)),
+    "`scale` must be .groups, N": lambda: grouped_int8(ones(2, 4, 1, dtype=BF16)),
+    "must be 0 to 3 in this": lambda: combine([0, 1, 2, -1], 2),
+    "with drops the rows": lambda: combine([0, 1, 2, 3], 3),
+    "`scales` must be torch.float32": lambda: combine([0, 1, 2, 3], 2, dtype=BF16),
+    "`x` must be torch.float16": lambda: torch_npu.npu_dynamic_quant(ones(2, 2)),
+    "as long as `axis`": lambda: torch_npu.npu_quantize(ones(2, 3), ones(2), None, torch.qint8),
+    "at most 65535": lambda: quant_matmul(inputs=65_536),
+    "16-bit `output_dtype`": lambda: quant_matmul(dtype=None),
+    "`bias` must be torch.float32": lambda: quant_matmul(
+        dtype=torch.float16, bias=ones(2, dtype=torch.float16)
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN)
+def test_a_broken_rule_is_named_with_its_page(rule):
+    with pytest.raises(RuntimeError, match=rf"{rule}.*See .*torch_npu-npu_\w+\.md"):
+        BROKEN[rule]()
+        torch.npu.synchronize()
+
+
+def test_a_documented_argument_that_is_not_simulated_says_so():
+    with pytest.raises(RuntimeError, match="`quant_mode` is not simulated"):
+        route(quant_mode=1)
