@@ -8,7 +8,7 @@ import atexit
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Set
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
 from functools import cache, partial
 from importlib.metadata import version
@@ -51,6 +51,25 @@ def graph_support_ignoring(draft_layers: Set[str]) -> Iterator[None]:
         return judge(groups, config, set(checked_layer_names))
 
     with patch.object(attn_utils, "get_attn_cg_support", judge_target):
+        yield
+
+
+class _CacheWritten(Exception):
+    """Unwinds a forward pass. No flag can reach into a compiled model."""
+
+
+@contextmanager
+def stopping_before_attention(layer: Any) -> Iterator[None]:
+    """End the enclosed forward pass once `layer` has written its keys and values.
+
+    With no drafts to make, vLLM still runs the drafter's attention and MLP and drops the result.
+    This can go when its `skip_sample` leaves them out.
+    """
+
+    def stop(*_args: Any, **_kwargs: Any) -> None:
+        raise _CacheWritten
+
+    with patch.object(layer.impl, "forward", stop), suppress(_CacheWritten):
         yield
 
 
@@ -156,6 +175,20 @@ def alias_cuda_to_npu() -> None:
     # vLLM remembers the current stream, and learns of a change by wrapping `set_stream`.
     torch_utils.prev_set_stream = npu.set_stream
     npu.set_stream = partial(torch.cuda.set_stream)
+
+
+def place_groups_on(device: Any) -> None:
+    """Tell vLLM's process groups which device this rank really has.
+
+    On an out-of-tree platform they take the local rank for its index, which is another rank's
+    device under data parallelism or Ray. This can go when they ask the platform, as on CUDA.
+    """
+    from vllm.distributed import parallel_state
+
+    for group in filter(None, (reference() for reference in parallel_state._groups.values())):
+        group.device = device
+        if group.device_communicator is not None:
+            group.device_communicator.device = device
 
 
 def copy_instead_of_uva() -> None:

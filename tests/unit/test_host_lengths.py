@@ -58,3 +58,12 @@ def test_a_dummy_step_leaves_real_requests_alone():
     assert (lengths(0).seq_lens[0], lengths(2).seq_lens[0]) == (4, 6)
     lengths.begin_step(np.array([0]), np.array([1], dtype=np.int32))
     assert lengths(0).seq_lens[0] == 9
+
+
+def test_an_idle_rank_drafts_for_no_more_requests_than_the_busy_ones():
+    lengths = HostLengths(4, 100, lambda: None)
+    lengths.begin_dummy_step(np.full(4, 2, dtype=np.int32))
+    lengths.draft_for_dummies(3)
+    assert [len(lengths(step).seq_lens) for step in range(3)] == [4, 3, 3]
+    lengths.begin_dummy_step(np.full(4, 2, dtype=np.int32))
+    assert len(lengths(1).seq_lens) == 4

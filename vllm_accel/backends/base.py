@@ -13,6 +13,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     import torch
+    from vllm.config import VllmConfig
 
     from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
@@ -72,6 +73,10 @@ class DeviceBackend(ABC):
     def open_device(self, index: int) -> "torch.device":
         """Make a device current. Needed only where it is not `known_to_vllm`."""
         raise NotImplementedError
+
+    def max_graphs(self, config: "VllmConfig") -> int | None:
+        """`capabilities.max_graphs`, or fewer where a graph's collectives also count."""
+        return self.capabilities.max_graphs
 
     @abstractmethod
     def new_graph_parameters(self) -> GraphParameters:

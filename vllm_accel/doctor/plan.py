@@ -79,5 +79,5 @@ def _read_plan(model: str, config: VllmConfig) -> Plan:
         max_decode_tokens=capture.max_decode_tokens,
         mixed_tokens=capture.mixed_tokens,
         graphs_at_most=capture.num_graphs(describe_workload(config)),
-        graph_limit=current_backend().capabilities.max_graphs,
+        graph_limit=current_backend().max_graphs(config),
     )

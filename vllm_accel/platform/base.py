@@ -49,14 +49,14 @@ class AccelPlatform(Platform):
 
         check_depth(vllm_config)
         super().apply_config_platform_defaults(vllm_config)
-        apply_capture_plan(vllm_config, cls.device_backend().capabilities.max_graphs)
+        apply_capture_plan(vllm_config, cls.device_backend().max_graphs(vllm_config))
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER_CLASS
         super().check_and_update_config(vllm_config)
-        check_graph_limit(vllm_config, cls.device_backend().capabilities.max_graphs)
+        check_graph_limit(vllm_config, cls.device_backend().max_graphs(vllm_config))
         if SpeculationOptions.of(vllm_config).auto_depth:
             scheduling = vllm_config.scheduler_config
             scheduling.scheduler_cls = SCHEDULER_CLASSES[bool(scheduling.async_scheduling)]

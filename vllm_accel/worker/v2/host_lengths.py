@@ -32,6 +32,7 @@ class HostLengths:
         self._slots: np.ndarray | None = None  # None for a dummy batch
         self._query_lens = np.zeros(0, dtype=np.int32)
         self._seq_lens: np.ndarray | None = None
+        self._drafting_dummies: int | None = None  # None for all
 
     def add_request(self, slot: int, num_computed_tokens: int) -> None:
         self._settle()  # or the slot's last occupant's rejections would be charged to this one
@@ -44,6 +45,11 @@ class HostLengths:
     def begin_dummy_step(self, query_lens: np.ndarray) -> None:
         """A batch of requests that have no context and own no slot."""
         self._slots, self._query_lens, self._seq_lens = None, query_lens, query_lens
+        self._drafting_dummies = None
+
+    def draft_for_dummies(self, num_reqs: int) -> None:
+        """An idle rank's batch fills the target's graph, but drafts for no more than the busy."""
+        self._drafting_dummies = num_reqs
 
     def expect_verdict(self, num_rejected: np.ndarray, wait: Callable[[], None]) -> None:
         """This step's rejected counts are on their way to the host."""
@@ -55,7 +61,7 @@ class HostLengths:
         if draft_step == 0:
             return Lengths(self._query_lens, self._target_seq_lens())
         if self._slots is None:
-            verified = self._query_lens
+            verified = self._query_lens[: self._drafting_dummies]
         else:
             self._settle()
             verified = self._cached[self._slots]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -14,7 +15,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_accel import relay
+from vllm_accel import compat, relay
 from vllm_accel.backends.base import current_backend
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.observability.counters import logger
@@ -32,6 +33,11 @@ class AccelWorker(Worker):
         if self.backend.capabilities.known_to_vllm:
             super().init_device()
             return
+        # Where vLLM assigns devices, it gives each data-parallel rank a list of its own.
+        if (assigned := self.parallel_config.assigned_physical_gpu_ids) is not None:
+            set_assigned_physical_gpu_ids(assigned)
+        else:
+            self.local_rank = self.parallel_config.get_local_gpu_index(self.local_rank)
         index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         self.device = self.backend.open_device(index)
         init_worker_distributed_environment(
@@ -41,6 +47,7 @@ class AccelWorker(Worker):
             self.local_rank,
             current_platform.dist_backend,
         )
+        compat.place_groups_on(self.device)
         set_random_seed(self.model_config.seed)
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
