@@ -24,6 +24,8 @@ _SIMULATOR_HINT = "To try a simulated NPU, put `vllm-accel simulate --` before t
 def _why_no_npu() -> str | None:
     if find_spec("torch_npu") is None:
         return "torch_npu is not installed; install vllm_accel with its `npu` extra"
+    import torch  # noqa: F401  (vLLM has done so by now, and the benchmark must see the same)
+
     # Without CANN, importing torch_npu fails halfway and leaves torch patched.
     try:
         ctypes.CDLL("libascendcl.so")
@@ -98,17 +100,33 @@ def vllm_arguments() -> list[str] | None:
     return sys.argv[1:] if is_module or Path(sys.argv[0]).name == "vllm" else None
 
 
-def _choose_device() -> str | None:
-    flag = _flag(vllm_arguments() or [])
+def expected_device(flag: str) -> str:
+    """The device that `vllm serve --device FLAG` takes, if it finds one. Imports no vLLM."""
+    if named := _named_device(flag):
+        return named[0]
+    *first, last = DEVICES  # the last one's probe is vLLM's
+    return next((name for name in first if DEVICES[name].why_missing() is None), last)
+
+
+def _named_device(flag: str | None) -> tuple[str, str] | None:
+    """The device that the user has chosen, and the words that chose it."""
     variable = os.getenv(DEVICE_VARIABLE) or None
     for source, value in (("--device ", flag), (f"{DEVICE_VARIABLE}=", variable)):
         if value is None or (name := value.lower()) == "auto":
             continue
         if name not in DEVICES:
             raise AccelError(f"{source}{value}: no such device. Choose {', '.join(_CHOICES)}.")
+        return name, source + value
+    return None
+
+
+def _choose_device() -> str | None:
+    flag = _flag(vllm_arguments() or [])
+    if named := _named_device(flag):
+        name, words = named
         check_vllm_version()
         if reason := DEVICES[name].why_missing():
-            raise AccelError(f"{source}{value} cannot be used: {reason}. {_SIMULATOR_HINT}")
+            raise AccelError(f"{words} cannot be used: {reason}. {_SIMULATOR_HINT}")
         return name
 
     for name, device in DEVICES.items():

@@ -3,7 +3,9 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from vllm_accel.bench.memory import GIB
 from vllm_accel.bench.suites import DATA, read_shape
@@ -83,6 +85,20 @@ def test_npu_has_no_stock_and_no_fp8(plan, tiny):
 
 
 @pytest.mark.parametrize(
+    ("weight", "flags", "method"),
+    [
+        ("fc.weight", [], "eagle"),
+        ("midlayer.hidden_norm.weight", [], "eagle3"),
+        ("lm_head.weight", ["--method=eagle"], "eagle"),
+    ],
+)
+def test_a_head_is_known_by_its_weights_as_under_auto(plan, tiny, weight, flags, method):
+    save_file({weight: np.zeros(1)}, tiny / "model.safetensors")
+    sides = plan(f"--model={tiny}", f"--drafter={tiny}", "--depths=2", *flags)
+    assert sides["pair/ours-k2"]["spec"]["method"] == method
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("llama-70b", "no such suite"),
@@ -96,6 +112,7 @@ def test_npu_has_no_stock_and_no_fp8(plan, tiny):
         ("llama-8b --memory=16", "llama-8b/stock-plain needs"),
         ("--model={tiny}/missing", "no readable config.json"),
         ("--model={tiny} --drafter={data}/llama-1b-eagle3", "hidden size 2048"),
+        ("--model={tiny} --drafter={tiny}", "holds no EAGLE"),
         ("--model={tiny} --method=mtp --loads=64", "needs as many prompts"),
         ("{tiny}-eagle3", "no MTP head"),
     ],

@@ -52,7 +52,8 @@ def test_bench_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
     ]
     done = subprocess.run(
         [*accel, "simulate", "--", *accel, "bench", *options],
-        env=os.environ | {"VLLM_HOST_IP": "127.0.0.1"},
+        # Forking saves the server's engine an import of vLLM.
+        env=os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"},
         capture_output=True,
         text=True,
     )

@@ -57,6 +57,7 @@ def machine():
     modules = {
         "vllm": SimpleNamespace(envs=m.envs),
         "vllm.platforms": SimpleNamespace(cuda_platform_plugin=lambda: "gpu" if m.gpu else None),
+        "torch": SimpleNamespace(),
         "torch_npu": SimpleNamespace(npu=SimpleNamespace(is_available=lambda: m.npu)),
     }
     with (
@@ -188,3 +189,14 @@ def test_only_vllms_commands_get_the_flag(machine):
     machine.command("app.py")
     selection.add_device_flag(own)
     assert own.parse_args(["--device", "cuda:1"]).device == "cuda:1"
+
+
+@pytest.mark.parametrize("lacks", ["gpu", "npu", "cann", "torch_npu"])
+@pytest.mark.parametrize("variable", ["", "AUTO", "CUDA"])
+def test_the_benchmark_expects_the_device_that_a_server_takes(machine, lacks, variable):
+    setattr(machine, lacks, False)
+    os.environ[VARIABLE] = variable
+    with patch.dict(sys.modules, {"vllm": None, "vllm.platforms": None}):
+        expected = selection.expected_device("auto")
+    machine.gpu |= variable == "CUDA"
+    assert machine.run("vllm serve model") == selection.DEVICES[expected].platform

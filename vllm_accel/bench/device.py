@@ -1,25 +1,12 @@
 """The device that is measured."""
 
 import gc
-import os
 import time
-from importlib.util import find_spec
 from typing import Any
 
 from vllm_accel.bench.memory import GIB
 from vllm_accel.bench.results import DeviceInfo
 from vllm_accel.errors import AccelError
-from vllm_accel.selection import DEVICE_VARIABLE
-
-
-def choose_kind(flag: str) -> str:
-    """`cuda` or `npu`, without touching a device or paying for vLLM's import."""
-    kind = flag if flag != "auto" else (os.getenv(DEVICE_VARIABLE) or "auto").lower()
-    if kind not in ("auto", "cuda", "npu"):
-        raise AccelError(f"{DEVICE_VARIABLE}={kind}: no such device. Choose auto, cuda or npu.")
-    if kind == "auto":
-        return "npu" if find_spec("torch_npu") else "cuda"
-    return kind
 
 
 class Device:

@@ -80,8 +80,7 @@ def _pair(args: argparse.Namespace) -> Suite:
         if drafter is None and not Path(_DRAFTER).is_dir():
             raise AccelError(f"There is no {_DRAFTER} here. Give a head's folder with --drafter.")
         drafter = drafter or _DRAFTER
-        found = suites.pair_drafter(shape, drafter)
-        method = method or found
+        method = suites.pair_drafter(shape, drafter, method)
     common = _common(args, PAIR)
     if max(common["loads"]) > len(prompts):
         raise AccelError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from vllm_accel.bench.memory import Config, Shape
 from vllm_accel.bench.prompts import Prompt
 from vllm_accel.errors import AccelError
+from vllm_accel.scheduling.heads import head_method
 
 DATA = Path(__file__).parent / "data"
 PAIR = "pair"
@@ -70,8 +71,30 @@ def read_shape(model: str) -> Shape:
         ) from error
 
 
-def pair_drafter(shape: Shape, drafter: str) -> str:
-    """Check that an Eagle head fits the model, and name its method."""
+def _weight_names(model: str) -> set[str]:
+    """The tensors in a checkpoint's safetensors files. No weights are downloaded."""
+    import huggingface_hub as hub
+    from safetensors import safe_open
+
+    folder = Path(model)
+    try:
+        if not folder.is_dir() and not hub.constants.HF_HUB_OFFLINE:
+            return set(hub.get_safetensors_metadata(model).weight_map)
+        if not folder.is_dir():
+            folder = Path(hub.hf_hub_download(model, "config.json")).parent
+        files = (safe_open(path, "numpy").keys() for path in folder.glob("*.safetensors"))
+        return {name for names in files for name in names}
+    except hub.errors.NotASafetensorsRepoError:
+        return set()
+    except Exception as error:  # Both libraries have many kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise AccelError(
+            f"The weights of {model} cannot be listed ({reason}). Check them, or give --method."
+        ) from error
+
+
+def pair_drafter(shape: Shape, drafter: str, method: str | None) -> str:
+    """Check that a head fits the model, and name its method as `auto` would, unless given."""
     config = read_config(drafter)
     width = config.get("target_hidden_size") or config.get("hidden_size", shape.hidden)
     if width != shape.hidden:
@@ -79,8 +102,11 @@ def pair_drafter(shape: Shape, drafter: str) -> str:
             f"The drafter {drafter} is for a model of hidden size {width}, but this model's is "
             f"{shape.hidden}. Give the model's own head with --drafter, or use --method mtp."
         )
-    is_eagle3 = "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
-    return "eagle3" if is_eagle3 else "eagle"
+    if method := method or head_method(config, _weight_names(drafter)):
+        return method
+    raise AccelError(
+        f"{drafter} holds no EAGLE, EAGLE-3 or MTP head. Check --drafter, or give --method."
+    )
 
 
 def find_shape(name: str) -> tuple[Path, Path | None]:

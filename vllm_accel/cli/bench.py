@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_accel.errors import AccelError
+from vllm_accel.selection import expected_device
 
 # Llama-3.1-8B with EAGLE-3, as reported in vLLM issue 20780.
 _ACCEPTANCE = "0.79,0.57,0.43,0.29,0.24,0.14,0.08"
@@ -95,12 +96,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace, scratch: Path) -> int:
     from vllm_accel.bench import plan
-    from vllm_accel.bench.device import Device, choose_kind
+    from vllm_accel.bench.device import Device
     from vllm_accel.bench.engine import Settings
     from vllm_accel.bench.memory import GIB
     from vllm_accel.bench.waves import pack
 
-    kind = choose_kind(args.device)
+    kind = expected_device(args.device)
     sides, heads = plan.plan_sides(args, kind, scratch)
     max_engines = args.max_engines or plan.default_max_engines()
     if args.dry_run:

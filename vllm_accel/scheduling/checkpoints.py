@@ -9,6 +9,7 @@ from vllm.config.speculative import MTPModelTypes
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_accel.errors import AccelError
+from vllm_accel.scheduling.heads import head_method
 
 # The model types that draft without being asked. Others must ask for `auto`: vLLM refuses
 # the MTP heads of some, and a default must not fail a command that works.
@@ -38,21 +39,8 @@ def bundles_mtp(target: ModelConfig) -> bool:
 def recognise_head(model: str, revision: str | None) -> str:
     """The built-in method that serves the draft checkpoint `model`."""
     config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
-    declared = " ".join(
-        [config.get("speculators_model_type", ""), *config.get("architectures", [])]
-    )
-    weights = get_safetensors_params_metadata(model, revision=revision)
-    if "eagle3" in declared.lower() or "draft_vocab_size" in config:
-        return "eagle3"
-    if any(name.endswith("hidden_norm.weight") for name in weights):
-        return "eagle3"
-    if "mtp" in declared.lower() or any("mtp" in name or "eh_proj" in name for name in weights):
-        return "mtp"
-    if "eagle" in declared.lower() or {"fc.weight", "model.fc.weight"} & weights.keys():
-        return "eagle"
-    # The first EAGLE heads are pickles, whose names cannot be read without loading them.
-    if not weights and config.get("num_hidden_layers") == 1:
-        return "eagle"
+    if method := head_method(config, get_safetensors_params_metadata(model, revision=revision)):
+        return method
     raise AccelError(
         f"method 'auto' found no EAGLE, EAGLE-3 or MTP head in {model!r}. Check the path, or name "
         "the method and num_speculative_tokens in --speculative-config."

@@ -1,0 +1,21 @@
+"""Tells the kinds of draft checkpoint apart. The benchmark asks too, and cannot import vLLM."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+
+def head_method(config: Mapping[str, Any], weights: Collection[str]) -> str | None:
+    """The built-in method for this `config.json` and these names in safetensors, if any."""
+    declared = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
+    if "eagle3" in declared or "draft_vocab_size" in config:
+        return "eagle3"
+    if any(name.endswith("hidden_norm.weight") for name in weights):
+        return "eagle3"
+    if "mtp" in declared or any("mtp" in name or "eh_proj" in name for name in weights):
+        return "mtp"
+    if "eagle" in declared or "fc.weight" in weights or "model.fc.weight" in weights:
+        return "eagle"
+    # The first EAGLE heads are pickles, whose names cannot be read without loading them.
+    if not weights and config.get("num_hidden_layers") == 1:
+        return "eagle"
+    return None
