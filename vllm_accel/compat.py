@@ -330,6 +330,23 @@ def check_arguments_first(check: Callable[[Any], None]) -> None:
     EngineArgs.create_model_config = create_checked
 
 
+def check_flag_first(parser: Any, flag: str, check: Callable[[str], None]) -> None:
+    """Let `check` see the text of one of vLLM's flags before vLLM converts it.
+
+    A misspelt `cudagraph_mode` ends vLLM's parser with a bare KeyError. This can go when vLLM
+    names the valid modes.
+    """
+    if (action := parser._option_string_actions.get(flag)) is None:
+        return
+    convert = action.type
+
+    def convert_checked(text: str) -> Any:
+        check(text)
+        return convert(text)
+
+    action.type = convert_checked
+
+
 @cache
 def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
     """Let `resolve` rewrite the user's speculative settings before vLLM reads them.

@@ -47,6 +47,8 @@ OVERRIDES = {
             "input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states "
             "num_sampled num_rejected"
         ),
+        "_prefill": "num_reqs num_tokens attn_metadata slot_mappings num_tokens_across_dp "
+        "cudagraph_runtime_mode mm_inputs skip_sample",
         "init_cudagraph_manager": "cudagraph_mode",
         "_build_drafter_attn_metadata": "input_batch attn_metadata slot_mappings cg_mode",
         "_prepare_decode_inputs": "input_batch num_rejected num_reqs skip_attn batch_desc",

@@ -8,6 +8,7 @@ import pytest
 from tests.device.kit import checks, conditions
 from tests.device.kit.checks import EAGER_DRAFTER, MANAGERS, ROUND
 from tests.device.kit.records import Ask, prompt
+from tests.device.kit.sampled_drafts import check_sampled_drafts
 
 ENDLESS = 200  # tokens, for a request that is ended by its client
 MAX_EAGER_LAUNCHES = 8
@@ -60,6 +61,8 @@ def check_sampling(engine, settings, *run_conditions, steady=None):
     ]
     run = engine.check(asks, *run_conditions, steady=steady)
     checks.check_distribution(engine.models, run.replies)
+    if engine.models.samples_drafts:
+        print(check_sampled_drafts(engine.models, run.replies))
 
 
 class Decoding:
@@ -147,6 +150,15 @@ class AutoDepth:
     def test_the_depth_changes_at_every_step(self, engine):
         depths = partial(conditions.scripted_depths, [3, 3, 0, 1, 0, 3, 2, 0, 0])
         engine.check([Ask(prompt(4), 20), Ask(prompt(9), 16, start=2)], depths)
+
+    @pytest.mark.only_on("simulator")
+    def test_at_depth_0_the_drafter_stops_before_its_attention(self, engine):
+        sites = {}
+        for depth in (0, 1):
+            depths = partial(conditions.scripted_depths, [depth])
+            run = engine.check([Ask(prompt(4), ENDLESS, abort=4)], depths, conditions.counted_steps)
+            sites[depth] = run.notes["counts"][2].updates
+        assert sites[0] == sites[1] - 1
 
     def test_a_seed_gives_the_reply_that_it_gives_with_no_drafts(self, engine):
         asks = [Ask(prompt(4, i), 14, sampling=SETTINGS[i] | {"seed": i}) for i in range(3)]

@@ -1,10 +1,12 @@
 """vLLM's Eagle and MTP speculators, on our graph managers."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -15,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
 )
 
+from vllm_accel import compat
 from vllm_accel.compilation.manager import GraphContext
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import StepCounters
@@ -80,6 +83,22 @@ class AccelSpeculator(TargetDependentARSpeculator):
             step = Drafted(self.idx_mapping, num_sampled, num_rejected, drafts, depth)
             self.lookup.revise(step, self.temperature, self.draft_logits)
         return drafts
+
+    def _prefill(self, *args: Any, skip_sample: bool = False, **kwargs: Any) -> None:
+        # A replayed piece cannot be cut short, and a peer may be waiting in a later collective.
+        only_cache = skip_sample and kwargs["cudagraph_runtime_mode"] == CUDAGraphMode.NONE
+        alone = self.dp_size == 1 and self.pcp_manager is None
+        layer = self._only_attention_layer() if only_cache and alone else None
+        with compat.stopping_before_attention(layer) if layer else nullcontext():
+            super()._prefill(*args, skip_sample=skip_sample, **kwargs)
+
+    def _only_attention_layer(self) -> Attention | None:
+        """The drafter's one layer with a cache, if it writes that before it attends."""
+        layers = self.vllm_config.compilation_config.static_forward_context
+        match [layers[name] for name in self.draft_attn_layer_names]:
+            case [Attention() as layer] if not layer.attn_backend.forward_includes_kv_cache_update:
+                return layer
+        return None
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
