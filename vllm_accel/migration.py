@@ -51,5 +51,5 @@ def refuse_ascend_quantization(quantization: str | None) -> None:
     if quantization == "ascend":
         raise AccelError(
             "--quantization ascend is vllm-ascend's. Leave it out, and serve the model's bfloat16 "
-            "or float16 checkpoint."
+            "or float16 checkpoint, or a W8A8 one in the compressed-tensors format."
         )

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from transformers import AutoConfig
+from vllm import EngineArgs
 from vllm.model_executor.models import registry
 
 from tests.npu.configs import SHAPE
@@ -70,6 +71,14 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
         ([], {"method": "atuo"}, "is 'auto'"),
         ([], {"disable_padded_drafter_batch": True}, "gone from vLLM. Remove it"),
         ([], {"num_speculative_tokens": 0}, "1 or more"),
+        ([], {"num_speculative_tokens": 2.5}, "a whole number"),
+        ([], {"num_speculative_tokens": "many"}, "a whole number"),
+        ([], {"draft_sample_method": "probablistic"}, "is 'probabilistic'"),
+        ([], {"method": "auto", "model": "/no/such/head"}, "'/no/such/head' is no folder"),
+        (['-cc={"cudagraph_mode": "full_decode"}'], {}, "is 'FULL_DECODE_ONLY'"),
+        (["-cc.cudagraph_capture_size=4"], {}, "is 'cudagraph_capture_sizes'"),
+        (['-cc={"cudagraph_capture_sizes": [-4, 4]}'], {}, "1 or more, not -4"),
+        (["--cudagraph-capture-sizes=0"], {}, "1 or more, not 0"),
         ([], {"num_speculative_tokens": 17}, "16 or less"),
         ([], {"num_speculative_tokens": 10**9}, "16 or less"),
         # Not our speculator, so it passes the limit on k and reaches the NPU's own table.
@@ -81,6 +90,23 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
 def test_refusals_name_the_cure(examine, flags, speculation, message):
     with pytest.raises(AccelError, match=message):
         examine(*flags, **speculation)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [([1], "takes a JSON object"), ({"lookup": True}, "names no drafter")]
+)
+def test_settings_that_name_nothing(settings, message):
+    from vllm_accel.platform.arguments import check_arguments
+
+    with pytest.raises(AccelError, match=message):
+        check_arguments(EngineArgs(speculative_config=settings))
+
+
+def test_sizes_that_fit_no_decode_batch_are_named(examine):
+    report = examine(
+        '-cc={"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 3]}'
+    )
+    assert "Batches of 1 to 6 requests have no full graph" in warnings(report)[0]
 
 
 def test_the_limit_on_k_is_for_the_speculators_that_we_replace():

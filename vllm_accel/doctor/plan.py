@@ -32,7 +32,10 @@ def add_plan(report: Report, serve_arguments: list[str]) -> None:
     report.checks.append(Check("command line", "ok", "accepted; no weights were loaded"))
     report.plan = plan = _read_plan(args.model, config)
     widest = max(plan.decode_requests, default=0)
-    if 0 < widest < plan.max_num_seqs:
+    if (
+        config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        and widest < plan.max_num_seqs
+    ):
         message = (
             f"Batches of {widest + 1} to {plan.max_num_seqs} requests have no full graph. Leave "
             "the capture sizes out, raise decode_cudagraph_capture_request_sizes in "

@@ -1,11 +1,12 @@
 """Refuses settings that are misspelt, out of range or another plugin's, before weights load."""
 
+import json
 from collections.abc import Collection
 from dataclasses import fields
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
-from vllm.config import VllmConfig
+from vllm.config import CompilationConfig, CUDAGraphMode, VllmConfig
 from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
@@ -23,30 +24,69 @@ REPLACED_SPECULATORS = (
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
 )
+SPECULATION, COMPILATION = "--speculative-config", "--compilation-config"
+_SIZE_LISTS = (
+    "cudagraph_capture_sizes",
+    "decode_cudagraph_capture_request_sizes",
+    "prefill_cudagraph_capture_token_sizes",
+)
 
 
 def check_arguments(args: EngineArgs) -> None:
     migration.refuse_ascend_quantization(args.quantization)
+    if not isinstance(args.speculative_config, dict | None):
+        raise AccelError(f"{SPECULATION} takes a JSON object, not {args.speculative_config!r}.")
     check_speculative_settings(given_settings(args))
+    sizes = {name: getattr(args.compilation_config, name) for name in _SIZE_LISTS}
+    for name, given in (
+        *sizes.items(),
+        ("--cudagraph-capture-sizes", args.cudagraph_capture_sizes),
+    ):
+        if given and min(given) < 1:
+            raise AccelError(f"Each size in {name} must be 1 or more, not {min(given)}.")
     for message in migration.ignored_variables() + migration.ignored_keys(args.additional_config):
         logger.warning("vllm_accel: %s", message)
 
 
 def check_speculative_settings(settings: dict[str, Any]) -> None:
-    keys = [*SWITCHES, *(field.name for field in fields(SpeculativeConfig) if field.init)]
-    for key in settings:
+    types = {field.name: field.type for field in fields(SpeculativeConfig) if field.init}
+    for key, value in settings.items():
         if cure := migration.REMOVED_SPECULATIVE_KEYS.get(key):
-            raise AccelError(f"{key} in --speculative-config is gone from vLLM. {cure}")
-        _refuse_unknown("key", key, keys)
+            raise AccelError(f"{key} in {SPECULATION} is gone from vLLM. {cure}")
+        _refuse_unknown(SPECULATION, "key", key, [*SWITCHES, *types])
+        if key != "method" and get_origin(types.get(key)) is Literal:
+            _refuse_unknown(SPECULATION, key, value, get_args(types[key]))
     method = settings.get("method")
     if method is not None:
         methods = ["auto", "none", *get_args(SpeculativeMethod), *registered_speculative_methods()]
-        _refuse_unknown("method", method, methods)
+        _refuse_unknown(SPECULATION, "method", method, methods)
+    if settings and settings.keys() <= set(SWITCHES):
+        raise AccelError(f'{SPECULATION} names no drafter. Add "method": "auto".')
     depth = settings.get("num_speculative_tokens")
-    if isinstance(depth, int) and depth < 1 and method != "none":
+    if depth is not None and method != "none" and not _is_count(depth):
         raise AccelError(
-            f"num_speculative_tokens must be 1 or more, not {depth}. For no drafts, use {TURN_OFF}."
+            f"num_speculative_tokens must be a whole number, 1 or more, not {depth!r}. For no "
+            f"drafts, use {TURN_OFF}."
         )
+
+
+def _is_count(value: Any) -> bool:
+    """As lenient as vLLM, which also takes 3.0 and "3"."""
+    try:
+        return float(value).is_integer() and float(value) >= 1
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def check_compilation_flag(text: str) -> None:
+    try:
+        settings = json.loads(text)
+    except ValueError:  # vLLM reads more than JSON, and has its own message for the rest
+        return
+    for key, value in settings.items() if isinstance(settings, dict) else ():
+        _refuse_unknown(COMPILATION, "key", key, [f.name for f in fields(CompilationConfig)])
+        if key == "cudagraph_mode" and isinstance(value, str):
+            _refuse_unknown(COMPILATION, key, value.upper(), CUDAGraphMode.__members__)
 
 
 def check_depth(config: VllmConfig) -> None:
@@ -61,9 +101,10 @@ def check_depth(config: VllmConfig) -> None:
         )
 
 
-def _refuse_unknown(kind: str, given: object, valid: Collection[str]) -> None:
+def _refuse_unknown(flag: str, kind: str, given: object, valid: Collection[str]) -> None:
     if given not in valid:
-        (nearest,) = get_close_matches(str(given).lower(), valid, n=1, cutoff=0)
+        by_lower_case = {name.lower(): name for name in valid}
+        (nearest,) = get_close_matches(str(given).lower(), by_lower_case, n=1, cutoff=0)
         raise AccelError(
-            f"--speculative-config has no {kind} {given!r}. The nearest valid one is {nearest!r}."
+            f"{flag} has no {kind} {given!r}. The nearest valid one is {by_lower_case[nearest]!r}."
         )

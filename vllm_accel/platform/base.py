@@ -31,7 +31,11 @@ class AccelPlatform(Platform):
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
         # These modules need parts of vLLM that need a resolved platform.
         from vllm_accel.observability.metrics import publish
-        from vllm_accel.platform.arguments import check_arguments
+        from vllm_accel.platform.arguments import (
+            COMPILATION,
+            check_arguments,
+            check_compilation_flag,
+        )
         from vllm_accel.scheduling.auto import resolve_speculation
 
         super().pre_register_and_update(parser)
@@ -41,6 +45,7 @@ class AccelPlatform(Platform):
         compat.launch_engines_within(relay.receiving)
         if parser is not None:
             add_device_flag(parser)
+            compat.check_flag_first(parser, COMPILATION, check_compilation_flag)
             end_commands_with_one_line()
 
     @classmethod

@@ -38,7 +38,13 @@ def bundles_mtp(target: ModelConfig) -> bool:
 
 def recognise_head(model: str, revision: str | None) -> str:
     """The built-in method that serves the draft checkpoint `model`."""
-    config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
+    try:
+        config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
+    except OSError as error:
+        raise AccelError(
+            f"The drafter {model!r} is no folder or Hub model with a readable config.json "
+            f'({str(error).splitlines()[0]}). Check "model" in --speculative-config.'
+        ) from error
     if method := head_method(config, get_safetensors_params_metadata(model, revision=revision)):
         return method
     raise AccelError(
