@@ -48,6 +48,7 @@ def decode(value, functions):
         return value
     ((kind, content),) = value.items()
     return {
+        "builtin": vars(tl).get,
         "constexpr": lambda inner: tl.constexpr(decode(inner, functions)),
         "dtype": tl.dtype,
         "function": functions.get,

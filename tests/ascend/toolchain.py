@@ -39,6 +39,8 @@ def encode(value, functions):
         return {"dtype": value.name}
     if isinstance(value, int | float | str | None):
         return value
+    if tl.core.is_builtin(value):  # as in `exp = tl.exp`
+        return {"builtin": value.__name__}
     function = plain_function(value)
     name = f"{function.__module__}.{function.__name__}"
     if name not in functions:

@@ -1,13 +1,23 @@
-"""Qwen3.5, a Gated DeltaNet hybrid, with its MTP head under `method: auto`, and prefix caching."""
+"""Qwen3.5 as it is published: a Gated DeltaNet hybrid behind a vision tower, with an MTP head.
 
-import pytest
+It is fed embeddings and turned by M-RoPE, and runs under `method: auto` with prefix caching.
+"""
 
 from tests.device.kit import scenarios
 from tests.device.kit.engine import hybrid_setup
+from tests.device.kit.records import Ask, Image, prompt
 from tests.device.kit.scenarios import SETTINGS
+from tests.device.kit.targets import SPECIAL_TOKENS, make_tokenizer
 
-pytestmark = pytest.mark.only_on("cuda")
-SETUP = hybrid_setup(k=3, auto=True)
+SETUP = hybrid_setup(
+    k=3,
+    auto=True,
+    multimodal=True,
+    limit_mm_per_prompt={"image": 1, "video": 0},
+    # The tower itself runs in test_hybrid_multimodal.py.
+    skip_mm_profiling=True,
+    enable_mm_embeds=True,
+)
 
 
 class TestHybrid(scenarios.Speculation, scenarios.Hybrid, scenarios.AutoDepth):
@@ -16,3 +26,23 @@ class TestHybrid(scenarios.Speculation, scenarios.Hybrid, scenarios.AutoDepth):
 
 def test_sampling_follows_the_target(engine):
     scenarios.check_sampling(engine, [SETTINGS[0], SETTINGS[3]])
+
+
+def ask_with_image(models, side, **settings):
+    """The image's embeddings are those of ordinary tokens, so the references need no tower."""
+    start, end, placeholder, *_ = make_tokenizer().convert_tokens_to_ids(list(SPECIAL_TOKENS))
+    before, cells = [*prompt(3), start], prompt(side**2)
+    embeddings = models.target.model.embed_tokens.weight[cells].tolist()
+    image = Image(len(before), side, embeddings, placeholder)
+    return Ask([*before, *cells, end, *prompt(2)], image=image, **settings)
+
+
+def test_positions_after_an_image_keep_their_offset(engine):
+    """The offset belongs to a slot, so a request with no image takes one over afterwards."""
+    asks = [
+        Ask(prompt(5), 60),
+        ask_with_image(engine.models, 4, max_tokens=60),
+        ask_with_image(engine.models, 6, max_tokens=200, start=3, abort=16),
+        Ask(prompt(6), 24, start=18),
+    ]
+    engine.check(asks)

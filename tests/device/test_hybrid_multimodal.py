@@ -1,43 +1,43 @@
-"""Qwen3.5 as it is published: behind a vision tower, fed embeddings, with M-RoPE."""
+"""Qwen3.5 with its vision tower running, at a fixed k and without prefix caching."""
 
 import pytest
+import torch
+import transformers
 
 from tests.device.kit import scenarios
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.records import Ask, Image, prompt
-from tests.device.kit.targets import SPECIAL_TOKENS, make_tokenizer
+from tests.device.kit.targets import SPECIAL_TOKENS, VOCAB_SIZE, make_tokenizer
 
-pytestmark = pytest.mark.only_on("cuda")
+pytestmark = pytest.mark.extended
 SETUP = hybrid_setup(
     k=3,
     multimodal=True,
     limit_mm_per_prompt={"image": 1, "video": 0},
-    # The vision tower is vLLM's own and never runs here.
-    skip_mm_profiling=True,
-    enable_mm_embeds=True,
-    compilation_config={"decode_cudagraph_capture_request_sizes": [1, 2, 6]},
+    enable_prefix_caching=False,
 )
 
 
-class TestHybridMultimodal(scenarios.Speculation, scenarios.Hybrid):
-    pass
+class TestHybridMultimodal(scenarios.Speculation):
+    def test_prompts_shaped_like_decode_steps(self, engine):
+        scenarios.Hybrid().test_prompts_and_last_chunks_shaped_like_decode_steps(engine)
 
 
-def ask_with_image(models, side, **settings):
-    """The image's embeddings are those of ordinary tokens, so the references need no tower."""
+@torch.no_grad()
+def test_an_image_is_seen_as_transformers_sees_it(engine, monkeypatch):
+    """The references take what Transformers' tower makes of it as tokens beyond the vocabulary."""
+    folder, side = engine.arguments["model"], 3
+    seeded = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, (32 * side, 32 * side, 3), generator=seeded, dtype=torch.uint8)
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(
+        pixels.numpy(), return_tensors="pt"
+    )
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    (seen,) = whole.get_image_features(**inputs).pooler_output
+
     start, end, placeholder, *_ = make_tokenizer().convert_tokens_to_ids(list(SPECIAL_TOKENS))
-    before, cells = [*prompt(3), start], prompt(side**2)
-    embeddings = models.target.model.embed_tokens.weight[cells].tolist()
-    image = Image(len(before), side, embeddings, placeholder)
-    return Ask([*before, *cells, end, *prompt(2)], image=image, **settings)
-
-
-def test_positions_after_an_image_keep_their_offset(engine):
-    """The offset belongs to a slot, so a request with no image takes one over afterwards."""
-    asks = [
-        Ask(prompt(5), 60),
-        ask_with_image(engine.models, 4, max_tokens=60),
-        ask_with_image(engine.models, 6, max_tokens=200, start=3, abort=16),
-        Ask(prompt(6), 24, start=18),
-    ]
-    engine.check(asks)
+    before, cells = [*prompt(3), start], range(VOCAB_SIZE, VOCAB_SIZE + side**2)
+    image = Image(len(before), side, seen.tolist(), placeholder, pixels.tolist())
+    embed = engine.models.target.model.embed_tokens
+    monkeypatch.setattr(embed.weight, "data", torch.cat([embed.weight, seen]))
+    engine.check([Ask([*before, *cells, end], 24, image=image), Ask(prompt(5), 12)])

@@ -18,7 +18,15 @@ MAX_LEN = MAX_BLOCKS * BLOCK
 class PagedLayer:
     """One attention layer. Each request owns scattered blocks that are full of random data."""
 
-    def __init__(self, head_size=128, window=None, dtype=torch.bfloat16, heads=4, kv_heads=2):
+    def __init__(
+        self,
+        head_size=128,
+        window=None,
+        dtype=torch.bfloat16,
+        heads=4,
+        kv_heads=2,
+        whole_pages=False,  # each block's values follow its keys
+    ):
         self.generator = torch.Generator().manual_seed(0)
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
         self.window, self.dtype = window, dtype
@@ -30,6 +38,8 @@ class PagedLayer:
         self.table = self.table_cpu.int().npu()
         self.cache_cpu = self.random(2, owned + 1, BLOCK, kv_heads * head_size)
         self.cache = self.cache_cpu.npu().transpose(0, 1)
+        if whole_pages:
+            self.cache = self.cache.contiguous()
         self.mask = new_causal_mask(torch.device("npu"))
 
     def random(self, *shape):

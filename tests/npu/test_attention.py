@@ -33,6 +33,15 @@ def test_attention_matches_the_cpu(batch, head_size, window):
     layer.check(output, query, query_lens, seq_lens)
 
 
+@pytest.mark.parametrize("batch", BATCHES)
+def test_attention_over_a_hybrids_pages_matches_the_cpu(batch):
+    query_lens, seq_lens = BATCHES[batch]
+    layer = PagedLayer(256, whole_pages=True)
+    query = layer.queries(sum(query_lens))
+    output = layer.attend(query.npu(), layer.metadata(query_lens, seq_lens))
+    layer.check(output, query, query_lens, seq_lens)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_batches_match_the_cpu(seed):
     rng = random.Random(seed)
@@ -71,9 +80,12 @@ def test_requests_share_calls(monkeypatch, head_size, calls):
     assert made == ["TND" if head_size == 128 else "BSND"] * calls
 
 
-def new_builder(num_blocks):
+def new_builder(num_blocks, block_size=BLOCK, hybrid=False):
     spec = SimpleNamespace(block_size=BLOCK, num_kv_heads=8, head_size=128)
-    config = SimpleNamespace(cache_config=SimpleNamespace(num_gpu_blocks=num_blocks))
+    config = SimpleNamespace(
+        cache_config=SimpleNamespace(num_gpu_blocks=num_blocks, block_size=block_size),
+        model_config=SimpleNamespace(is_hybrid=hybrid),
+    )
     return NpuMetadataBuilder(spec, ["layer"], config, torch.device("npu"))
 
 
@@ -86,10 +98,11 @@ def test_eager_draft_steps_grow_by_one_up_to_the_limit():
         layer.check(layer.attend(query.npu(), metadata), query, [1, 1], seq_lens)
 
 
-def test_a_cache_beyond_32_bit_indices_is_refused():
-    new_builder(16383)
-    with pytest.raises(AccelError, match="--num-gpu-blocks-override 16383"):
-        new_builder(16384)
+@pytest.mark.parametrize(("most", "blocks"), [(16383, ()), (2047, (4 * BLOCK, True))])
+def test_a_cache_beyond_32_bit_indices_is_refused(most, blocks):
+    new_builder(most, *blocks)
+    with pytest.raises(AccelError, match=f"--num-gpu-blocks-override {most}"):
+        new_builder(most + 1, *blocks)
 
 
 def test_a_soft_cap_is_refused():
@@ -97,8 +110,9 @@ def test_a_soft_cap_is_refused():
         NpuAttentionImpl(4, 128, 1.0, logits_soft_cap=30.0)
 
 
-def test_kv_writes_reach_their_slots_and_pads_only_the_null_block():
-    layer = PagedLayer(64)
+@pytest.mark.parametrize("whole_pages", [False, True])
+def test_kv_writes_reach_their_slots_and_pads_only_the_null_block(whole_pages):
+    layer = PagedLayer(64, whole_pages=whole_pages)
     slots = torch.tensor([BLOCK, -1, 3 * BLOCK - 1, 5 * BLOCK + 7, -1])
     fused = layer.random(len(slots) + 2, 2, layer.kv_heads, layer.head_size)
     key, value = fused.npu().unbind(1)

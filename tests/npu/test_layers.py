@@ -6,7 +6,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 from vllm.model_executor.models.transformers.layers import get_act_and_mul_fn
@@ -51,6 +51,41 @@ def test_norm(calls, norm_class):
     assert_close(normed, expected(x + residual))
     assert_close(total, x + residual)
     assert calls == ["rms_norm", "add_rms_norm"]
+
+
+def test_a_norm_that_scales_by_one_plus_its_weight(calls):
+    x, residual, weight = randn(5, 64), randn(5, 64), randn(64)
+    norm = GemmaRMSNorm(64, eps=0.5)
+    norm.weight.data = weight.npu()
+    normed, total = norm(x.npu(), residual.npu())
+    expected = torch.nn.functional.rms_norm(x.float() + residual, [64], 1 + weight.float(), 0.5)
+    assert_close(normed, expected)
+    assert_close(total, x + residual)
+    assert calls == ["rms_norm"]
+
+
+@pytest.mark.parametrize(("gate", "fused"), [("silu", ["rms_norm"]), ("sigmoid", [])])
+def test_gated_norm(calls, gate, fused):
+    x, z, weight = randn(5, 2, 64), randn(5, 4, 64), randn(64)
+    norm = RMSNormGated(64, 0.5, norm_before_gate=True, activation=gate)
+    norm.weight.data = weight.npu()
+    expected = torch.nn.functional.rms_norm(x.float(), [64], weight.float(), 0.5)
+    expected *= getattr(torch.nn.functional, gate)(z[:, 2:].float())
+    assert_close(norm(x.npu(), z.npu()[:, 2:]), expected)
+    assert calls == fused
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("positions", [[0, 255, 7], [[0, 9, 200], [3, 255, 200], [80, 1, 200]]])
+def test_partial_rotary_with_an_axis_for_each_section(calls, interleaved, positions):
+    parameters = {"rope_type": "default", "rope_theta": 10.0, "partial_rotary_factor": 0.25}
+    parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": interleaved}
+    with torch.device("npu"):
+        rope = get_rope(256, 256, rope_parameters=parameters, dtype=torch.bfloat16)
+    inputs = [x.npu() for x in (torch.tensor(positions), randn(3, 512), randn(3, 256))]
+    for actual, wanted in zip(rope(*inputs), rope.forward_native(*inputs), strict=True):
+        assert_close(actual, wanted.cpu())
+    assert calls == ["mrope"]
 
 
 @pytest.mark.parametrize("make", [SiluAndMul, lambda: get_act_and_mul_fn("silu")])

@@ -7,12 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING:
     import torch
+    from vllm.config import VllmConfig
     from vllm.config import VllmConfig
 
     from vllm_accel.backends.low_precision import LowPrecisionMatmul
@@ -93,6 +94,10 @@ class DeviceBackend(ABC):
     @abstractmethod
     def low_precision_matmul(self) -> type["LowPrecisionMatmul"]:
         """How the lean drafter stores and multiplies its weights."""
+
+    def max_cache_bytes(self, config: "VllmConfig", layers: dict[str, Any]) -> int | None:
+        """The largest KV cache for `layers` that attention can address, if there is a limit."""
+        return None
 
     def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
         """The builders whose metadata for the first draft decode step holds for the later ones."""

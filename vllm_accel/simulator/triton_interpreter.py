@@ -1,6 +1,8 @@
 """Brings Triton's interpreter closer to its compiler."""
 
 import ast
+import functools
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,11 @@ class _Builder(interpreter.InterpreterBuilder):
             return super().unary_op(operand, op)
         return _to_bf16(super().unary_op(_to_fp32(operand), op))
 
+    def create_dot(self, left: TensorHandle, right: TensorHandle, *others: Any) -> TensorHandle:
+        if _holds_bf16(left):
+            left, right = _to_fp32(left), _to_fp32(right)
+        return super().create_dot(left, right, *others)
+
 
 def _holds_bf16(handle: TensorHandle) -> bool:
     return handle.data.dtype == np.uint16 and handle.dtype.scalar.is_bf16()
@@ -71,6 +78,18 @@ def _min_max(reduction: Any, operand: tl.tensor, val_reduce_op: Any, idx_reduce_
         return np.argmax(data == best.reduce(data, axis, keepdims=True), axis, keepdims=keepdims)
 
     return _stock_min_max(reduction, operand, best.reduce, idx_reduce_op and first_best)
+
+
+@functools.cache
+def with_interpreted_aliases(kernel: FunctionType) -> FunctionType:
+    """The interpreter patches `tl.exp`, and misses a module's earlier `exp = tl.exp`."""
+    scope = kernel.__globals__
+    aliases = {
+        name: getattr(tl, value.__name__)
+        for name in kernel.__code__.co_names
+        if isinstance(value := scope.get(name), FunctionType) and tl.core.is_builtin(value)
+    }
+    return FunctionType(kernel.__code__, scope | aliases) if aliases else kernel
 
 
 def install() -> None:

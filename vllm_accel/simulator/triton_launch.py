@@ -57,12 +57,13 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
 
     def run_grid() -> None:
         triton_speedups.prepare_language()
+        body = triton_interpreter.with_interpreted_aliases(function)
         builder = interpreter.interpreter_builder
         builder.set_grid_dim(*sizes)
         with np.errstate(all="ignore"):  # a device overflows and divides by zero in silence
             for index in itertools.product(*map(range, sizes)):
                 builder.set_grid_idx(*index)
-                function(**frozen)
+                body(**frozen)
 
     runtime.launch(name, run_grid, torch_npu.npu.current_device())
 

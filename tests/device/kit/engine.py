@@ -35,6 +35,8 @@ class Setup:
 
 
 class Engine:
+    host_class = host.Host
+
     def __init__(self, setup, device, folder, log):
         self.setup, self.device, self.log = setup, device, log
         self.arguments = self._arguments(folder)
@@ -84,7 +86,9 @@ class Engine:
         at_start = [conditions.graph_memory_noted, *self.setup.at_start]
         if self.setup.profile_memory:
             at_start.append(conditions.graph_memory_profiled)
-        self.facts = self._call(START_PATIENCE_S, host.start, self.arguments, at_start)
+        self.facts = self._call(
+            START_PATIENCE_S, host.start, self.arguments, at_start, self.host_class
+        )
         self.block_size = self.facts["block_size"]
         self.graphs = self.facts["report"]["graphs"]
 
@@ -133,5 +137,7 @@ def hybrid_setup(k, multimodal=False, auto=False, **arguments):
         shape |= {"recurrent_heads": (2, 2), "recurrent_head_size": 32}
         # As a real model's state would, this makes attention split each block.
         limits |= {"block_size": 256, "num_gpu_blocks_override": 64}
+        sizes = {"decode_cudagraph_capture_request_sizes": [1, 2, 6]}
+        limits["compilation_config"] = sizes | {"prefill_cudagraph_capture_token_sizes": [32, 256]}
     recipe = Recipe("qwen3_5_text", "mtp" if k else None, multimodal=multimodal, **shape)
     return Setup(recipe, k, limits | {"gdn_prefill_backend": "triton"} | arguments, auto=auto)

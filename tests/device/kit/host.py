@@ -26,9 +26,9 @@ def prepare(log, environment):
     import vllm.entrypoints.llm  # noqa: F401  (while the test's process makes the models)
 
 
-def start(arguments, conditions):
+def start(arguments, conditions, host_class=None):
     global _host
-    _host = Host(arguments, conditions)
+    _host = (host_class or Host)(arguments, conditions)
     return _host.facts()
 
 
@@ -58,6 +58,8 @@ def engine_prompt(ask):
         "image_embeds": torch.tensor(image.embeddings, dtype=torch.bfloat16),
         "image_grid_thw": torch.tensor([[1, 2 * image.side, 2 * image.side]]),
     }
+    if image.pixels:
+        data = torch.tensor(image.pixels, dtype=torch.uint8).numpy()
     return {
         "prompt_token_ids": [*ask.prompt[: image.offset], image.placeholder, *ask.prompt[end:]],
         "multi_modal_data": {"image": data},
@@ -78,7 +80,10 @@ class Host:
         self.engine = self.llm.llm_engine
         self.core = self.engine.engine_core.engine_core
         self.scheduler = self.core.scheduler
-        self.runner = self.core.model_executor.driver_worker.worker.model_runner
+
+    @property
+    def runner(self):
+        return self.core.model_executor.driver_worker.worker.model_runner
 
     def report(self):
         return self.llm.collective_rpc("accel_report")[0]
@@ -159,7 +164,7 @@ class _Watcher:
 
         def execute_model(scheduled, *args, **kwargs):
             self._run.preemptions += len(scheduled.preempted_req_ids or ())
-            if scheduled.total_num_scheduled_tokens:
+            if scheduled.total_num_scheduled_tokens and not kwargs.get("dummy_run"):
                 pending.append((scheduled, self._begin(scheduled)))
                 for hook in self._host.before_step:
                     hook(scheduled)

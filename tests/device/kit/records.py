@@ -14,6 +14,7 @@ class Image:
     side: int
     embeddings: list[list[float]] = field(repr=False)
     placeholder: int  # the token that marks its place
+    pixels: list | None = field(default=None, repr=False)  # [height, width, 3], sent instead
 
 
 @dataclass(frozen=True)

@@ -22,17 +22,16 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from vllm_accel.backends.npu import cache_limit
 from vllm_accel.backends.npu.fused_attention import (
     AttentionInputs,
+    PagedCache,
     attention_calls,
     new_causal_mask,
 )
 from vllm_accel.backends.npu.refusals import BLOCK_SIZE, HEAD_SIZES
 from vllm_accel.compilation.acl_parameters import current_recorder
 from vllm_accel.errors import AccelError
-
-# The operator indexes a layer's keys, and its values, with 32 bits.
-_MAX_CACHE_ELEMENTS = 2**31 - 1
 
 
 @dataclass
@@ -77,9 +76,8 @@ class NpuMetadataBuilder(AttentionMetadataBuilder[NpuMetadata]):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        per_block = kv_cache_spec.block_size * kv_cache_spec.num_kv_heads * kv_cache_spec.head_size
         num_blocks = vllm_config.cache_config.num_gpu_blocks or 0
-        if num_blocks > (max_blocks := _MAX_CACHE_ELEMENTS // per_block):
+        if num_blocks > (max_blocks := cache_limit.max_blocks(kv_cache_spec, vllm_config)):
             raise AccelError(
                 f"The KV cache has {num_blocks} blocks, but the NPU's attention can address only "
                 f"{max_blocks} for this model. Pass --num-gpu-blocks-override {max_blocks}."
@@ -143,16 +141,16 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
     ) -> None:
         if kv_cache.numel() == 0:  # The profiling run has no cache.
             return
-        key_cache, value_cache = kv_cache.unflatten(-1, (-1, self.head_size)).unbind(1)
+        cache = PagedCache.of(kv_cache)
         num_tokens = min(len(key), len(slot_mapping))
         torch_npu.npu_scatter_pa_kv_cache(
             key[:num_tokens].contiguous(),
             value[:num_tokens].contiguous(),
-            key_cache,
-            value_cache,
+            cache.keys.unflatten(-1, (-1, self.head_size)),
+            cache.values.unflatten(-1, (-1, self.head_size)),
             # Pad tokens have slot -1, which is outside the operator's documented range. They
             # go to vLLM's null block, which holds no request's data.
-            slot_mapping[:num_tokens].clamp(min=0),
+            cache.slots(slot_mapping[:num_tokens].clamp(min=0)),
             cache_mode="Norm",
         )
 
@@ -176,11 +174,11 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
             # A NaN left in a pad row would reach the null block, and from there the masked
             # part of a sliding window.
             output[num_tokens:].zero_()
-        key_cache, value_cache = kv_cache.unbind(1)
+        cache = PagedCache.of(kv_cache)
         inputs = AttentionInputs(
-            key_cache,
-            value_cache,
-            attn_metadata.block_table,
+            cache.keys,
+            cache.values,
+            cache.blocks(attn_metadata.block_table),
             attn_metadata.mask,
             self.scale,
             self.sliding_window,
@@ -237,4 +235,5 @@ class NpuAttentionBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         # The second is for layers of different shapes; see `compat.keys_before_values`.
+        # Only a hybrid's cache stays in it.
         return (KVCacheLayout.LHBNC, KVCacheLayout.LBHNC)

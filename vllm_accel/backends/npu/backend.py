@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from typing import TYPE_CHECKING, Any
+
 import torch
 import torch_npu
 
@@ -11,6 +13,9 @@ from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.backends.npu.int8 import Int8Matmul
 from vllm_accel.backends.npu.ranks import streams_per_graph
 from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphResources
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -59,6 +64,11 @@ class NpuBackend(DeviceBackend):
         from vllm_accel.backends.npu.attention import NpuMetadataBuilder
 
         return (NpuMetadataBuilder, GDNAttentionMetadataBuilder)
+
+    def max_cache_bytes(self, config: "VllmConfig", layers: dict[str, Any]) -> int:
+        from vllm_accel.backends.npu.cache_limit import max_bytes
+
+        return max_bytes(config, layers)
 
     def low_precision_matmul(self) -> type[LowPrecisionMatmul]:
         return Int8Matmul

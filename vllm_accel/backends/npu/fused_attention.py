@@ -8,7 +8,7 @@ with equal query lengths. vLLM sorts a batch by query length, so the runs are fe
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch_npu
@@ -23,6 +23,34 @@ _BAND = 4
 def new_causal_mask(device: torch.device) -> torch.Tensor:
     """The fixed tile from which the operator makes causal and band masks of any size."""
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.int8, device="cpu").triu(1).to(device)
+
+
+class PagedCache(NamedTuple):
+    """A layer's keys and its values as two contiguous tensors, which the operators need.
+
+    A hybrid's recurrent layers use the same pages, so there each block's values follow its
+    keys. Both tensors then span the whole cache, one half-page apart, and only every other
+    block of each is used.
+    """
+
+    keys: torch.Tensor  # [num_blocks * spread - spread + 1, block_size, num_kv_heads * head_size]
+    values: torch.Tensor  # the same
+    spread: int  # 1, or 2 where keys and values alternate
+
+    @classmethod
+    def of(cls, kv_cache: torch.Tensor) -> "PagedCache":
+        """`kv_cache` is [num_blocks, 2, block_size, num_kv_heads * head_size]."""
+        if kv_cache.is_contiguous():
+            halves = kv_cache.flatten(0, 1)
+            return cls(halves[:-1], halves[1:], spread=2)
+        return cls(kv_cache[:, 0], kv_cache[:, 1], spread=1)
+
+    def blocks(self, block_table: torch.Tensor) -> torch.Tensor:
+        return block_table if self.spread == 1 else block_table * self.spread
+
+    def slots(self, slots: torch.Tensor) -> torch.Tensor:
+        # The block size is a power of two, so the mask leaves a block's first slot.
+        return slots if self.spread == 1 else slots + (slots & -self.keys.shape[1])
 
 
 @dataclass(frozen=True)
@@ -95,8 +123,9 @@ class AttentionCall:
         return workspace
 
     def release_activations(self) -> None:
-        """Keep only the addresses of the query and the output, which a graph's pool owns."""
+        """Keep only the addresses of what a graph's pool may own."""
         weak = torch_npu._C._weak_ref_tensor
+        self._options["block_table"] = weak(self._options["block_table"])
         self._args = (weak(self._args[0]), *self._args[1:])
         self._out[0] = weak(self._out[0])
 

@@ -4,10 +4,18 @@ Norm and rotary are providers of vLLM's IR operators, which also reaches their s
 the scaled rotaries, and the norms that the Transformers backend puts in.
 """
 
+from typing import Any
+
+import torch
 import torch_npu
 from torch import Tensor
 from vllm import ir
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNormGated
+from vllm.model_executor.layers.rotary_embedding.mrope import (
+    MRotaryEmbedding,
+    apply_interleaved_rope,
+)
 
 from vllm_accel.observability.counters import logger
 
@@ -25,8 +33,8 @@ def _fits(fits: bool, layer: str) -> bool:
 def _is_plain_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> bool:
-    plain = weight is not None and weight.dtype == x.dtype and variance_size is None
-    return _fits(plain, "a partial norm, or one with no weight of the model's dtype,")
+    weighted = weight is not None and weight.dtype in (x.dtype, torch.float32)
+    return _fits(weighted and variance_size is None, "a partial norm, or one with no weight,")
 
 
 def _is_plain_add_norm(
@@ -68,6 +76,10 @@ def _add_rms_norm(
     epsilon: float,
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if weight is not None and weight.dtype != x.dtype:
+        # Qwen3.5 scales by 1 + weight, which needs float32. Only the plain operator takes that.
+        residual = x + x_residual
+        return torch_npu.npu_rms_norm(residual, weight, epsilon)[0], residual
     normed, _, residual = torch_npu.npu_add_rms_norm(x, x_residual, weight, epsilon)
     return normed, residual
 
@@ -97,6 +109,46 @@ def rotate_query_and_key(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tupl
         return rotated.transpose(1, 2)
 
     return rotate(q), rotate(k)
+
+
+@MRotaryEmbedding.register_oot
+class NpuMRotaryEmbedding(MRotaryEmbedding):
+    """`npu_mrope` lists the sections that it takes, and Qwen3.5's are not among them.
+
+    So each token gets its own row of cosines and sines, and the plain rotary reads those.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        sections = self.mrope_section or [self.rotary_dim // 2]
+        if self.mrope_interleaved:
+            axes = torch.arange(3)[:, None].expand(3, sum(sections))
+            axes = apply_interleaved_rope(axes, sections)
+        else:
+            axes = torch.tensor([axis for axis, size in enumerate(sections) for _ in range(size)])
+        # [rotary_dim] The axis (time, height or width) whose position turns each column.
+        self.register_buffer("axes", axes.repeat(2), persistent=False)
+
+    def forward_oot(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        table = self._match_cos_sin_cache_dtype(query)
+        if positions.dim() == 2:  # [3, T]
+            table = table.gather(0, positions.T.index_select(1, self.axes))
+            positions = torch.arange(len(table), device=table.device)
+        rotated: tuple[Tensor, Tensor] = ir.ops.rotary_embedding(
+            positions, query, key, self.head_size, table, self.is_neox_style
+        )
+        return rotated
+
+
+@RMSNormGated.register_oot
+class NpuRMSNormGated(RMSNormGated):
+    def forward_oot(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        plain = self.norm_before_gate and self.group_size is None and self.activation != "sigmoid"
+        if z is None or not _fits(plain, "a gated norm with groups or another gate"):
+            gated: Tensor = self.forward_native(x, z)
+            return gated
+        normed: Tensor = torch_npu.npu_rms_norm(x, self.weight, self.eps)[0]
+        return normed * torch.nn.functional.silu(z)
 
 
 @SiluAndMul.register_oot

@@ -20,6 +20,7 @@ from vllm_accel.backends.base import current_backend
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.observability.counters import logger
 from vllm_accel.observability.metrics import Sample
+from vllm_accel.observability.startup import note_downgrade
 
 
 class AccelWorker(Worker):
@@ -69,7 +70,23 @@ class AccelWorker(Worker):
 
     def determine_available_memory(self) -> int:
         with shortage_explained("profiling the widest batch", self.backend.capabilities):
-            return self._less_graphs(super().determine_available_memory())
+            return self._addressable(self._less_graphs(super().determine_available_memory()))
+
+    def _addressable(self, available: int) -> int:
+        """A model with few attention layers may have more memory than they can address."""
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override:
+            return available
+        layers = self.model_runner.get_kv_cache_layer_configs()
+        limit = self.backend.max_cache_bytes(self.vllm_config, layers)
+        if limit is None or available <= limit:
+            return available
+        note_downgrade(
+            f"the KV cache takes {format_gib(limit)} of {format_gib(available)} free GiB, "
+            "because attention can address no more for this model",
+            "Lower --gpu-memory-utilization to leave the rest to other programs.",
+        )
+        return limit
 
     def _less_graphs(self, available: int) -> int:
         """vLLM makes room for the graphs only on a device that it knows."""

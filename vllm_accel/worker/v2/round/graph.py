@@ -84,7 +84,8 @@ class RoundGraph:
             compat.capturable_gdn_metadata(),
         ):
             # Where attention metadata is made of host values, each round builds it anew.
-            if not self._host_lengths:
+            # But a hybrid's takes some thirty kernels for each group of recurrent layers.
+            if not self._host_lengths or self._runner.model_config.is_hybrid:
                 self._inputs = self._capture_stage("round inputs", self._stages.inputs)
             for sampling in Sampling:
                 self._verify[sampling] = self._capture_stage(

@@ -1,0 +1,136 @@
+"""Moving recurrent states: in and out of a prefill, and from one cache block to the next."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.mamba.ops.gather_initial_states import _gather_initial_states_kernel
+from vllm.model_executor.layers.mamba.ops.scatter_states import _scatter_states_kernel
+from vllm.triton_utils import tl, triton
+from vllm.v1.worker.mamba_utils import _copy_mamba_state_block
+from vllm.v1.worker.replayssm_utils import mamba_state_copy_boundary
+
+_BLOCK = 8192
+
+
+def gather_states(
+    cache: torch.Tensor,  # [num_blocks, ...], with gaps between its blocks
+    blocks: torch.Tensor,  # [num_reqs]
+    has_state: torch.Tensor,  # [num_reqs]; the others get zeros
+) -> torch.Tensor:
+    states = cache.new_empty(len(blocks), *cache.shape[1:])
+    strides = (cache.stride(0), blocks.stride(0), has_state.stride(0))
+    size = states.stride(0)
+    _gather_initial_states_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
+        cache, blocks, has_state, states, *strides, size, _BLOCK, False
+    )
+    return states
+
+
+def scatter_states(cache: torch.Tensor, states: torch.Tensor, blocks: torch.Tensor) -> None:
+    strides = (cache.stride(0), states.stride(0), blocks.stride(0))
+    size = states.shape[1:].numel()
+    _scatter_states_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
+        cache, states, blocks, *strides, size, _BLOCK, False
+    )
+
+
+@triton.jit(do_not_specialize=["num_reqs"])
+def plan_moves_kernel(
+    slots_ptr: tl.tensor,  # [num_reqs], -1 for a pad row
+    # All but `query_start_loc_ptr` are [max_num_reqs]. A column is one of the block table.
+    column_ptr: tl.tensor,  # where the state is, and afterwards where this step needs it
+    num_computed_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    num_accepted_ptr: tl.tensor,
+    old_column_ptr: tl.tensor,  # written: -1 for a new request
+    old_offset_ptr: tl.tensor,  # written: the accepted drafts
+    num_reqs: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    MAMBA_BLOCK_SIZE: tl.constexpr,
+) -> None:
+    first = tl.program_id(0) * BLOCK_SIZE
+    for row in range(first, tl.minimum(first + BLOCK_SIZE, num_reqs)):
+        slot = tl.load(slots_ptr + row)
+        if slot >= 0:
+            query_len = tl.load(query_start_loc_ptr + row + 1) - tl.load(query_start_loc_ptr + row)
+            column = tl.cdiv(tl.load(num_computed_ptr + slot) + query_len, MAMBA_BLOCK_SIZE) - 1
+            old_column, accepted = tl.load(column_ptr + slot), tl.load(num_accepted_ptr + slot)
+            tl.store(column_ptr + slot, column)
+            tl.store(old_column_ptr + slot, old_column)
+            tl.store(old_offset_ptr + slot, tl.maximum(accepted - 1, 0))
+            # A move takes the accepted token's state to the head of the new block.
+            if (old_column >= 0) & (old_column != column):
+                tl.store(num_accepted_ptr + slot, 1)
+
+
+@triton.jit
+def _save_at_edge_kernel(
+    slots_ptr: tl.tensor,  # [num_reqs], -1 for a pad row
+    num_accepted_ptr: tl.tensor,  # [max_num_reqs], as are the next three
+    new_num_accepted_ptr: tl.tensor,
+    column_ptr: tl.tensor,
+    num_computed_ptr: tl.tensor,  # this step's accepted tokens included
+    # vLLM's description of the block tables, and of each state of each layer.
+    tables: tl.tensor,
+    table_stride: tl.tensor,
+    addresses: tl.tensor,
+    block_strides: tl.tensor,
+    element_sizes: tl.tensor,
+    inner_sizes: tl.tensor,
+    conv_widths: tl.tensor,
+    groups: tl.tensor,
+    row_counts: tl.tensor,
+    row_strides: tl.tensor,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    COPY_SIZE: tl.constexpr,
+    DIM_FIRST: tl.constexpr,
+) -> None:
+    slot, state = tl.load(slots_ptr + tl.program_id(0)), tl.program_id(1)
+    if slot < 0:
+        return
+    end = tl.load(num_computed_ptr + slot)
+    after_first = end - tl.load(num_accepted_ptr + slot) + 1
+    at_edge, offset, full_column = mamba_state_copy_boundary(after_first, end, TOKENS_PER_BLOCK)
+    column = tl.load(column_ptr + slot)
+    in_place = column == full_column
+    if at_edge & in_place & (state == 0):
+        tl.store(new_num_accepted_ptr + slot, 1)
+    if at_edge & ((column != full_column) | (offset != 0)):
+        _copy_mamba_state_block(
+            state,
+            slot,
+            column,
+            full_column,
+            offset,
+            tables,
+            table_stride,
+            addresses,
+            block_strides,
+            element_sizes,
+            inner_sizes,
+            conv_widths,
+            groups,
+            row_counts,
+            row_strides,
+            tl.program_id(2),
+            COPY_SIZE,
+            DIM_FIRST,
+            1,
+        )
+
+
+def save_at_edge(*args: Any, **constants: Any) -> None:
+    """Where the accepted tokens filled a block, leave it the state after its last token."""
+    accepted, columns, _, computed, _, *layout, new_accepted, slots, num_reqs = args
+    num_states = len(layout[-1])
+    _save_at_edge_kernel[num_reqs, num_states](
+        slots,
+        accepted,
+        new_accepted,
+        columns,
+        computed,
+        *layout,
+        constants["block_size"],
+        constants["COPY_BLOCK_SIZE"],
+        constants["CONV_STATE_DIM_FIRST"],
+    )
