@@ -14,7 +14,6 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
-    from vllm.config import VllmConfig
 
     from vllm_accel.backends.low_precision import LowPrecisionMatmul
 

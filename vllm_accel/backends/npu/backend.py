@@ -1,7 +1,5 @@
 """The NPU behind the one device interface."""
 
-from typing import TYPE_CHECKING
-
 from typing import TYPE_CHECKING, Any
 
 import torch
