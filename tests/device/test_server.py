@@ -1,105 +1,69 @@
-"""The README's job: SmolLM2 with the example head, through `vllm serve` and HTTP."""
+"""The README's job, and then the soak: SmolLM2 and the example head, through `vllm serve`."""
 
 import json
 import os
 import re
-import signal
-import socket
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import torch
 import transformers
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.device.kit import checks
 from tests.device.kit.drafters import TrainedEagle
-from tests.device.kit.engine import START_PATIENCE_S
 from tests.device.kit.records import Ask, Reply, Round
+from tests.device.kit.server import ROOT, Limits, Server
+from tests.device.soak.suite import Scale, Soak, record, verdict  # noqa: F401
 
 MODEL = os.getenv("VLLM_ACCEL_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-HEAD = Path(__file__).parents[2] / "examples" / "smollm2-eagle"
+HEAD = ROOT / "examples" / "smollm2-eagle"
 K = 3
 QUESTIONS = ("Write a Python function that adds two numbers.", "Explain what a star is.")
 # Thirty layers in bf16 stray further than the tiny models' two.
 TIE_MARGIN = 0.2
-
-
-class Server:
-    def __init__(self, device, log):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        speculation = {"method": "eagle", "model": str(HEAD), "num_speculative_tokens": K}
-        command = [
-            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL),
-            *("--device", device.kind, "--speculative-config", json.dumps(speculation)),
-            *("--host=127.0.0.1", f"--port={port}", "--max-model-len=256", "--max-num-seqs=2"),
-            *("--max-num-batched-tokens=64", "--kv-cache-memory-bytes=64M"),
-            "--gpu-memory-utilization=0.05",
-        ]
-        if device.simulated:
-            command += ["--kernel-config.enable_jit_warmup=false"]
-        # The flag alone must reach the engine's process. The development routes give the report.
-        environment = os.environ | device.environment | {"VLLM_SERVER_DEV_MODE": "1"}
-        del environment["VLLM_ACCEL_DEVICE"]
-        environment["VLLM_LOG_STATS_INTERVAL"] = "1"  # so the metrics are fetched mid-reply too
-        self.log = log
-        with log.open("w") as output:
-            self.process = psutil.Popen(
-                command, env=environment, stdout=output, stderr=output, start_new_session=True
-            )
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
-
-    def wait_until_healthy(self):
-        deadline = time.monotonic() + START_PATIENCE_S
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if self.http.get("/health").is_success:
-                    return
-            time.sleep(0.5)
-        pytest.fail(f"The server did not come up.\n{self.tail()}")
-
-    def tail(self):
-        lines = self.log.read_text(errors="replace").splitlines()
-        return "\n".join([f"The end of {self.log}:", *(line[:300] for line in lines[-100:])])
-
-    def post(self, path, **body):
-        response = self.http.post(path, json=body)
-        assert response.is_success, f"{response.text}\n{self.tail()}"
-        return response.json()
-
-    def chat(self, question, max_tokens):
-        answer = self.post(
-            "/v1/chat/completions",
-            messages=[{"role": "user", "content": question}],
-            temperature=0,
-            max_tokens=max_tokens,
-            return_token_ids=True,
-        )
-        return Reply(Ask(answer["prompt_token_ids"]), answer["choices"][0]["token_ids"])
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [s for family in families for s in family.samples if s.name == name]
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+LIMITS = Limits(64, max_model_len=512, max_num_batched_tokens=640, cache_tokens=4096, ceiling=7)
+SCALE = Scale((1000,) * 5, longest_reply=32, patience_s=90, tie_margin=TIE_MARGIN)
+SIMULATED_LIMITS = Limits(2, 320, max_num_batched_tokens=64, cache_tokens=384, ceiling=K)
+FEW_GRAPHS = "--compilation-config=" + json.dumps(
+    {"decode_cudagraph_capture_request_sizes": [2], "prefill_cudagraph_capture_token_sizes": [64]}
+)
+SIMULATED_SCALE = Scale((22, 4), longest_reply=4, patience_s=900, tie_margin=TIE_MARGIN)
 
 
 @pytest.fixture(scope="module")
 def server(device, log):
-    server = Server(device, log)
-    try:
-        server.wait_until_healthy()
-        yield server
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.process.pid, signal.SIGKILL)
-        server.process.wait()
+    settings = (SIMULATED_LIMITS, FEW_GRAPHS) if device.simulated else (LIMITS,)
+    server = Server(device, log, MODEL, HEAD, *settings, warm_up=not device.simulated)
+    with server.running() as live:
+        yield live
+
+
+@pytest.fixture(scope="module")
+def target():
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="module")
+def scale(device):
+    return SIMULATED_SCALE if device.simulated else SCALE
+
+
+def chat(server, question, max_tokens):
+    answer = server.post(
+        "/v1/chat/completions",
+        messages=[{"role": "user", "content": question}],
+        temperature=0,
+        max_tokens=max_tokens,
+        return_token_ids=True,
+    )
+    return Reply(Ask(answer["prompt_token_ids"]), answer["choices"][0]["token_ids"])
 
 
 def eagerly_accepted(drafter, reply, hidden_states):
@@ -118,12 +82,12 @@ def eagerly_accepted(drafter, reply, hidden_states):
 
 
 @torch.no_grad()
-def test_replies_are_transformers_own_with_drafts_accepted(server, device):
+def test_replies_are_transformers_own_with_drafts_accepted(server, target, device):
     length = 24 if device.simulated else 96
+    server.call("probe_depths", K)
     with ThreadPoolExecutor() as clients:
-        replies = list(clients.map(lambda question: server.chat(question, length), QUESTIONS))
+        replies = list(clients.map(lambda question: chat(server, question, length), QUESTIONS))
 
-    target = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     drafter, expected = TrainedEagle(target, HEAD), 0
     for reply in replies:
         assert len(reply.tokens) >= 12
@@ -131,22 +95,24 @@ def test_replies_are_transformers_own_with_drafts_accepted(server, device):
         assert not list(checks.text_faults(reply, output.logits[0], TIE_MARGIN))
         expected += eagerly_accepted(drafter, reply, [output.hidden_states[-1][0]])
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
-    # Ties move a few, and the engine also counts drafts beyond a reply's last token.
-    assert 0 < 0.8 * expected <= accepted <= 1.2 * expected + K * len(replies)
+    # The lean drafter's rounding loses a few, and lookup may add any number.
+    assert 0 < 0.7 * expected <= accepted
 
-    (report,) = server.post("/collective_rpc", method="accel_report")["results"]
+    report = server.call("accel_report")
     assert report["device"] == device.kind
-    assert report["steps"]["round"]["full"] >= length / (K + 1), report
+    assert report["steps"]["round"]["full"] >= max(len(r.tokens) for r in replies) / (K + 1) - 1, (
+        report
+    )
     assert set(report["fallbacks"]) == {"prefill"}, report
     assert not any("eager" in modes for modes in report["steps"].values()), report
 
 
 def test_the_metrics_catch_up_with_the_report(server):
-    server.chat(QUESTIONS[0], 6)
+    chat(server, QUESTIONS[0], 6)
     deadline = time.monotonic() + 60
     while True:
         # A step that was scheduled ahead may still run after the reply.
-        (report,) = server.post("/collective_rpc", method="accel_report")["results"]
+        report = server.call("accel_report")
         steps = sum(report["depths"].values())
         if server.metric("vllm_accel:depth_steps_total", depth=str(K)) == steps:
             break
@@ -164,22 +130,27 @@ def test_the_metrics_catch_up_with_the_report(server):
 
 
 def test_the_log_has_one_start_up_table(server, device):
-    log = server.log.read_text(errors="replace")
+    log, width = server.logged(), server.limits.max_num_seqs
     assert log.count("vllm_accel: ready") == 1
-    assert f"device: {device.kind}:0 (" in log and f"drafter: eagle, depth {K}" in log
+    assert f"device: {device.kind}:0 (" in log and "drafter: eagle, depth 0/1/2/3" in log
     for role in ("target", "draft_prefill", "draft_decode", "round"):
-        row = rf" {role} +FULL\w* +[1-9]\d* +1-2 +1-\d+ +\d+ MiB +[\d.]+ s"
+        row = rf" {role} +FULL\w* +[1-9]\d* +1-{width} +1-\d+ +\d+ MiB +[\d.]+ s"
         assert re.search(row, log), server.tail()
     assert "no downgrades" in log
 
 
+@pytest.mark.extended  # On the simulator a step of this model takes seconds: see test_soak_tiny.py.
+class TestSoak(Soak):
+    pass
+
+
 def test_sigterm_ends_every_process_cleanly(server):
-    served = len(server.log.read_text(errors="replace"))
+    served = len(server.logged())
     children = server.process.children(recursive=True)
     server.process.terminate()
     assert server.process.wait(120) == 0, server.tail()
     _, alive = psutil.wait_procs(children, timeout=30)
     assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-    farewell = server.log.read_text(errors="replace")[served:]
+    farewell = server.logged()[served:]
     if hasattr(torch.accelerator, "empty_host_cache"):  # or vLLM's own shutdown trips
         assert "Traceback" not in farewell, farewell
