@@ -25,7 +25,7 @@ def test_a_recurrent_layer_lowers(device, tmp_path, k, settings):
         layer.run([Row(0, 5)])
         layer.run([Row(0, k + 1, decodes=True)])
         layer.run([Row(0, 1, decodes=True), Row(1, 70)])
-    assert PREFILL < {launch["name"] for launch in launches}
+    assert {launch["name"] for launch in launches} > PREFILL
     assert_all_lower(launches)
 
 

@@ -8,6 +8,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -95,7 +97,7 @@ def test_a_piecewise_graph_runs_its_breaks_eagerly():
     assert (result.item(), graph.num_graphs) == (70, 2)
 
 
-def cache_views(raw, layout, kv_heads, block_size, page_size_padded=None):
+def cache_views(raw, layout, kv_heads, block_size, page_size_padded=None, hybrid=False):
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheTensor, compute_layout_strides
     from vllm.v1.worker import utils
 
@@ -106,7 +108,9 @@ def cache_views(raw, layout, kv_heads, block_size, page_size_padded=None):
     spec = NpuAttentionBackend.customize_spec(spec)
     layout = NpuAttentionBackend.supported_kv_cache_layouts()[layout]
     tensor = KVCacheTensor(len(raw), ["a", "b"], *compute_layout_strides(spec, 3, 2, layout)[:2])
-    return utils.create_kv_cache_views(raw, spec, 3, layout, tensor, kernel_block_size=128)
+    config = SimpleNamespace(model_config=SimpleNamespace(is_hybrid=hybrid))
+    with patch("vllm.config.vllm._current_vllm_config", config):
+        return utils.create_kv_cache_views(raw, spec, 3, layout, tensor, kernel_block_size=128)
 
 
 @pytest.mark.parametrize("layout", [0, 1])
@@ -123,6 +127,14 @@ def test_groups_that_share_memory_agree_on_where_a_block_is():
     # A block of 256 tokens is two of the kernel's.
     assert [block.eq(1).all().item() for block in narrow[1]] == [0, 0, 1, 1, 0, 0]
     assert sum(view.sum(dtype=torch.float32) for view in narrow) == wide[1][1].numel()
+
+
+def test_a_hybrids_block_is_the_page_that_a_recurrent_layer_would_use():
+    raw = torch.zeros(1 << 20, dtype=torch.int8)
+    view, _ = cache_views(raw, 1, 1, 256, hybrid=True)
+    view[2:4] = 1
+    pages = raw[: view.nbytes].view(3, -1)
+    assert pages.any(1).tolist() == [False, True, False]
 
 
 def test_padded_pages_are_refused():

@@ -20,7 +20,9 @@ SETUP = hybrid_setup(
 )
 
 
-class TestHybrid(scenarios.Speculation, scenarios.Hybrid, scenarios.AutoDepth):
+class TestHybrid(
+    scenarios.Speculation, scenarios.Hybrid, scenarios.AutoDepth, scenarios.RoundCounts
+):
     pass
 
 

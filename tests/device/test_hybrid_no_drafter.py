@@ -13,5 +13,5 @@ SIZES = {
 SETUP = hybrid_setup(k=0, compilation_config=SIZES)
 
 
-class TestHybridNoDrafter(scenarios.Decoding, scenarios.Hybrid):
+class TestHybridNoDrafter(scenarios.Decoding, scenarios.Hybrid, scenarios.RoundCounts):
     pass

@@ -20,6 +20,7 @@ def test_a_step_leaves_what_vllms_kernels_leave(monkeypatch):
     ours, theirs = Moves(0), Moves(0)
     before = ours.snapshot()
     ours.step()
+    monkeypatch.delenv("VLLM_ACCEL_SIM_TRITON_LOG", raising=False)  # these need not lower
     for name in REPLACED:
         stock, _ = dispatcher._registry[f"{mamba_utils.__name__}.{name}"]
         monkeypatch.setattr(mamba_utils, name, stock)

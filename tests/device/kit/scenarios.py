@@ -98,11 +98,13 @@ class RoundCounts:
     @pytest.mark.only_on("simulator")
     def test_what_a_steady_round_costs_the_host(self, engine, record_property):
         run = engine.check([Ask(prompt(4), ENDLESS, abort=8)], conditions.counted_steps)
-        k, layers = engine.setup.k, engine.models.target.config.num_hidden_layers
+        k, config = engine.setup.k, engine.models.target.config
+        recurrent = getattr(config, "layer_types", []).count("linear_attention")
+        layers = config.num_hidden_layers - recurrent
         # The first steady step also loads the batch.
         for step, counts in list(zip(run.steps, run.notes["counts"], strict=True))[2:]:
             assert step.paths == ROUND
-            assert counts.replays == (3 if k else 2), counts
+            assert counts.replays == 2 + bool(k) + bool(recurrent), counts
             assert counts.updates == layers + k, counts  # one for each attention site
             assert counts.host_waits <= (1 if k else 0), counts
             assert counts.idle_host_waits == 0, counts

@@ -35,7 +35,7 @@ TILES: dict[str, dict[str, int]] = {
     f"{_FLA}.chunk_scaled_dot_kkt:chunk_scaled_dot_kkt_fwd_kernel": {"BK": 128},
     f"{_FLA}.solve_tril:merge_16x16_to_64x64_inverse_kernel": {},
     f"{_FLA}.wy_fast:recompute_w_u_fwd_kernel": {},
-    f"{_FLA}.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 64},
+    f"{_FLA}.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 32},
     f"{_FLA}.chunk_o:chunk_fwd_kernel_o": {"BK": 64, "BV": 64},
 }
 
