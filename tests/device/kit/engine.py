@@ -2,7 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -141,3 +141,17 @@ def hybrid_setup(k, multimodal=False, auto=False, **arguments):
         limits["compilation_config"] = sizes | {"prefill_cudagraph_capture_token_sizes": [32, 256]}
     recipe = Recipe("qwen3_5_text", "mtp" if k else None, multimodal=multimodal, **shape)
     return Setup(recipe, k, limits | {"gdn_prefill_backend": "triton"} | arguments, auto=auto)
+
+
+def hybrid_experts_setup(w8a8=False, auto=False, **changes):
+    """Qwen3.5-MoE as it is published. The recurrent layers have tests of their own."""
+    arguments = {"max_num_seqs": 3, "language_model_only": True}
+    if control.is_active():
+        sizes = {"decode_cudagraph_capture_request_sizes": [1, 2, 3]}
+        sizes["prefill_cudagraph_capture_token_sizes"] = [32]
+        arguments |= {"max_model_len": 96, "max_num_batched_tokens": 32}
+        arguments["compilation_config"] = sizes
+    dense = hybrid_setup(2, multimodal=True, auto=auto, **arguments)
+    recipe = replace(dense.recipe, family="qwen3_5_moe_text", w8a8=w8a8, recurrent_layers=1)
+    # FlashInfer's experts would compile for minutes.
+    return replace(dense, recipe=recipe, on_cuda={"moe_backend": "triton"}, **changes)

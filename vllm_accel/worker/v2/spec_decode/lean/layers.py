@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
 # A router is tiny, and its errors send tokens to other experts.
-_ROUTERS = ("gate", "router")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 # These take in the target's hidden states. At 4 bits, `fc` alone loses more acceptance than all
 # other layers together.
 _INPUT_PROJECTIONS = ("fc", "eh_proj", "input_proj")
@@ -52,7 +53,8 @@ def quantise_layers(
             reasons[name] = matmul.refusal(weight.shape[1], weight.dtype)
         if reasons[name] is None:
             layer.quant_method = LeanLinearMethod(matmul(weight, kind in _INPUT_PROJECTIONS))
-    return reasons
+    experts = (name for name, m in drafter.named_modules() if isinstance(m, RoutedExperts))
+    return reasons | dict.fromkeys(experts, "routed experts")
 
 
 def refresh_layers(drafter: Any) -> None:
