@@ -157,7 +157,7 @@ class Traffic:
         no_schema = {"name": "answer", "schema": {"type": "no such type"}}
         return (
             {"prompt": self._corpus[: self._limits.max_model_len + 1]},
-            {"max_tokens": self._limits.max_model_len},
+            {"max_tokens": self._limits.max_model_len + 1},
             {"prompt": [5, beyond]},
             {"prompt": [5, -1]},
             {"prompt": ""},
