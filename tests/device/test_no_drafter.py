@@ -11,6 +11,7 @@ from tests.device.kit.targets import Recipe
 SETUP = Setup(
     Recipe("qwen2", heads=4, kv_heads=2, window=24),
     arguments={"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 2, 6]}},
+    warm_up=True,
 )
 
 

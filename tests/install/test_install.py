@@ -127,7 +127,8 @@ def test_the_documented_commands_serve_a_request(source, activated, tmp_path, pa
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
-        print(logged := log.read_text(errors="replace"))
+        logged = log.read_text(errors="replace")
+        print(f"The end of {log}:\n{logged[-10_000:]}")
     assert "Paris" in answer
     assert "vllm_accel: ready" in logged and "device: npu:0" in logged
     assert str(ROOT) not in logged
