@@ -40,6 +40,7 @@ REACHED_LAST_STAGE = "External hivmc run fails"
 # The adapter's first passes. After them, a store of two operands has no mask.
 MASK_PASSES = ["--discrete-mask-access-conversion", "--triton-to-unstructure"]
 WHOLE_BLOCK_STORE = re.compile(r"tt\.store %[^ ,]+, %[^ ,]+ [^:]*: tensor<(?!1x!)")
+WHOLE_BLOCK_LOAD = re.compile(r"tt\.load %[^ ,]+ [^:]*: tensor<(?!1x!)")
 
 
 def decode(value, functions):
@@ -74,11 +75,12 @@ def rebuild(job, folder):
     return functions[job["kernel"]]
 
 
-def check_store_masks(module, folder):
+def check_masks(module, folder, loads):
     """Refuse a store that the compiler would turn into a rewrite of its whole block.
 
     It does so when the mask is not a range. Masked elements then get back the value that was
     read a moment before, even if they belong to another program or lie outside the tensor.
+    With `loads`, also refuse such a load, which may touch memory that is not mapped.
     """
     path = folder / "kernel.ttir"
     path.write_text(str(module))
@@ -86,6 +88,10 @@ def check_store_masks(module, folder):
     converted = subprocess.run(command, capture_output=True, check=True).stdout.decode()
     if len(WHOLE_BLOCK_STORE.findall(converted)) > len(WHOLE_BLOCK_STORE.findall(str(module))):
         raise ValueError("a store loses its mask")
+    if loads and len(WHOLE_BLOCK_LOAD.findall(converted)) > len(
+        WHOLE_BLOCK_LOAD.findall(str(module))
+    ):
+        raise ValueError("a load loses its mask")
 
 
 def to_linalg(job, folder):
@@ -110,7 +116,7 @@ def to_linalg(job, folder):
         options, backend.get_codegen_implementation(), backend.get_module_map(), context
     )
     module = ascend.make_ttir(module, metadata, options)
-    check_store_masks(module, folder)
+    check_masks(module, folder, job["load_masks"])
     linalg = ascend.ttir_to_linalg(module, metadata, options, named_ops=True)
     return ascend._parse_linalg_metadata(linalg, metadata)[0]
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from vllm.v1.worker import mamba_utils
 
 from tests.ascend.test_lowering import assert_all_lower, recording
 from tests.ascend.toolchain import lower
@@ -26,21 +25,31 @@ def test_a_recurrent_layer_lowers(device, tmp_path, k, settings):
         layer.run([Row(0, k + 1, decodes=True)])
         layer.run([Row(0, 1, decodes=True), Row(1, 70)])
     assert {launch["name"] for launch in launches} > PREFILL
-    assert_all_lower(launches)
+    assert_all_lower(launches, load_masks=True)
 
 
 def test_moving_states_between_blocks_lowers(device):
     with recording() as launches:
         Moves(0).step()
     assert len(launches) == 3
-    assert_all_lower(launches)
+    assert_all_lower(launches, load_masks=True)
 
 
-def test_vllms_kernel_for_the_edge_of_a_block_does_not(device, stock):
-    with stock(), recording() as launches:
+def test_the_check_fails_vllms_kernels_that_we_replace(device, stock, tmp_path):
+    """When one of these starts to pass, its replacement can go."""
+    expected = {
+        "_causal_conv1d_fwd_kernel": "a load loses its mask",
+        "_causal_conv1d_update_kernel": "a load loses its mask",
+        "postprocess_mamba_fused_kernel": "chained boolean",
+    }
+    with recurrent_layer(tmp_path, k=3) as layer, stock(), recording() as launches:
         Moves(0).step()
-        assert launches[-1]["name"] == mamba_utils.postprocess_mamba_fused_kernel.__name__
-        assert "chained boolean" in lower(launches[-1:])[0]
+        with pytest.raises(AssertionError):  # that the state is on a GPU, after the convolutions
+            layer.run([Row(0, 4, decodes=True), Row(1, 5)])
+        by_name = {launch["name"]: launch for launch in launches}
+        reasons = lower([by_name[name] for name in expected], load_masks=True)
+    for (name, symptom), why in zip(expected.items(), reasons, strict=True):
+        assert symptom in str(why), name
 
 
 @pytest.mark.parametrize("width", [768, 1152])
@@ -51,4 +60,4 @@ def test_the_vision_towers_position_embeddings_lower(device, width):
     with recording() as launches:
         triton_pos_embed_interpolate(weight, 1, 4, 6, 48, 2, weight.dtype)
     assert len(launches) == 1
-    assert_all_lower(launches)
+    assert_all_lower(launches, load_masks=True)

@@ -34,10 +34,10 @@ def recording():
         yield launches
 
 
-def assert_all_lower(launches):
+def assert_all_lower(launches, load_masks=False):
     failures = [
         f"{launch['module']}.{launch['name']} {launch['args']}\n{why}"
-        for launch, why in zip(launches, lower(launches), strict=True)
+        for launch, why in zip(launches, lower(launches, load_masks), strict=True)
         if why
     ]
     assert not failures, "\n\n".join(failures)

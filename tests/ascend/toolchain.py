@@ -66,12 +66,12 @@ def make_job(launch):
     }
 
 
-def lower(launches):
+def lower(launches, load_masks=False):
     """For each launch as the simulator records it: None, or why it does not lower."""
     assert ASCEND_PYTHON.exists(), "triton-ascend is not installed: run `make setup`"
     with tempfile.TemporaryDirectory() as folder:
         jobs, verdicts = Path(folder, "jobs.json"), Path(folder, "verdicts.json")
-        jobs.write_text(json.dumps([make_job(launch) for launch in launches]))
+        jobs.write_text(json.dumps([make_job(x) | {"load_masks": load_masks} for x in launches]))
         script = Path(__file__).with_name("lower.py")
         # Our environment would bring along the simulator and Triton's interpreter.
         subprocess.run(

@@ -1,4 +1,4 @@
-"""Gated DeltaNet on vLLM's own Triton kernels, set up for Ascend.
+"""Gated DeltaNet on Triton kernels: vLLM's own for the delta rule, and stand-ins around them.
 
 torch_npu's operators do not fit. On A2 and A3 both of its delta rules hold the state in
 bfloat16, where Qwen3.5 asks for float32. The recurrent one takes at most 8 tokens, and cannot
@@ -11,13 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_accel import compat
-from vllm_accel.backends.npu.kernels import states
+from vllm_accel.backends.npu.kernels import convolution, states
 
 _FLA = "vllm.third_party.flash_linear_attention.ops"
 _OPS = "vllm.model_executor.layers.mamba.ops"
 _HOOKS = "vllm.v1.worker.mamba_utils"
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    # These lower, but to code that reads whole tokens beyond either end of its input.
+    f"{_OPS}.causal_conv1d.causal_conv1d_fn": convolution.prefill,
+    f"{_OPS}.causal_conv1d.causal_conv1d_update": convolution.decode,
     # The kernels lower, but their launchers insist on a GPU.
     f"{_OPS}.gather_initial_states.gather_initial_states": states.gather_states,
     f"{_OPS}.scatter_states.scatter_states": states.scatter_states,
