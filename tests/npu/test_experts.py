@@ -4,17 +4,29 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn.functional import linear, silu
+from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from tests.device.kit import w8a8
+from tests.device.kit.models import Models
+from tests.device.kit.targets import Recipe
 from tests.device.kit.w8a8 import Scheme
 from tests.npu.configs import make_config, qwen3_moe
 from vllm_accel.backends.npu.weight_limits import MAX_SIDE
@@ -210,3 +222,41 @@ def test_linear(config, scheme, dtype):
 
 def test_a_linear_layer_with_more_outputs_than_one_call_takes(config):
     check_linear(Scheme(), torch.bfloat16, [MAX_SIDE + 1, 4096])
+
+
+def test_a_quantised_head(config):
+    checkpoint = Checkpoint({"lm_head": (100, HIDDEN)}, {"lm_head": Scheme()}, torch.bfloat16)
+    with torch.device("npu"), set_default_torch_dtype(torch.bfloat16):
+        head = ParallelLMHead(100, HIDDEN, quant_config=checkpoint.quant_config(), prefix="lm_head")
+    for name, tensor in checkpoint.tensors.items():
+        head.weight_loader(getattr(head, name.removeprefix("lm_head.")), tensor)
+    head.quant_method.process_weights_after_loading(head)
+    x, _ = batch(3)
+    assert head.weight.dtype == torch.int8
+    assert_close(LogitsProcessor(100)(head, x.npu()), checkpoint.apply("lm_head", x))
+
+
+@torch.no_grad()
+def test_a_graph_of_int8_layers_sees_reloaded_weights(config, tmp_path):
+    """vLLM reloads in the checkpoint's shapes, and copies the result to where the graph reads."""
+    models = Models(Recipe("qwen3_moe", w8a8=True))
+    models.save(tmp_path)
+    served = EngineArgs(str(tmp_path / "target")).create_engine_config()
+    with set_current_vllm_config(served), set_forward_context(None, served):
+        model, graph = get_model(vllm_config=served), torch.npu.NPUGraph()
+        layer, x = model.model.layers[0], torch.randn(4, 128).bfloat16().npu()
+        with torch.npu.graph(graph):
+            outputs = layer.mlp(x), layer.self_attn.o_proj(x.repeat(1, 2))[0]
+        graph.replay()
+        before = [output.cpu().float() for output in outputs]
+
+        tensors = load_file(tmp_path / "target" / "model.safetensors")
+        for name in tensors:
+            if name.endswith(("down_proj.weight_scale", "o_proj.weight_scale")):
+                tensors[name] = 2 * tensors[name]
+        initialize_layerwise_reload(model)
+        model.load_weights(tensors.items())
+        finalize_layerwise_reload(model, served.model_config)
+    graph.replay()
+    for output, earlier in zip(outputs, before, strict=True):
+        assert_close(output, 2 * earlier)
