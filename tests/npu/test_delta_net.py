@@ -16,7 +16,8 @@ def decode(request, tokens, accepted=1):
 
 class TestWithDrafts:
     @pytest.fixture(scope="class")
-    def shared_layer(self, tmp_path_factory):
+    @classmethod
+    def shared_layer(cls, tmp_path_factory):
         with recurrent_layer(tmp_path_factory.mktemp("layer"), K) as layer:
             yield layer
 

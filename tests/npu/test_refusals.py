@@ -16,6 +16,8 @@ MIXED_WINDOWS = model(
 OTHER_HYBRIDS = "hybrid and recurrent models other than Qwen3.5"
 EXCHANGES = "other exchanges between ranks"
 RECURRENT_KERNELS = "other kernels for recurrent layers"
+VISION_KERNELS = "other kernels or graphs for the vision tower"
+VISION = model("qwen3_5", "Qwen3_5ForConditionalGeneration") | {"max_model_len": 512}
 # The refusal's name, what its message must quote, and the engine's arguments.
 CASES = [
     (OTHER_HYBRIDS, "Qwen3Next", model("qwen3_next", "Qwen3NextForCausalLM")),
@@ -24,6 +26,17 @@ CASES = [
     (RECURRENT_KERNELS, "--use-replayssm", qwen3_5() | {"use_replayssm": True}),
     (RECURRENT_KERNELS, "LAYOUT=DS", qwen3_5() | {"env": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}),
     (RECURRENT_KERNELS, "KERNEL=cuda", qwen3_5() | {"env": {"VLLM_GDN_DECODE_KERNEL": "cuda"}}),
+    ("this convolution", "3 taps", qwen3_5(linear_conv_kernel_dim=3)),
+    (
+        VISION_KERNELS,
+        "--mm-encoder-attn-backend",
+        VISION | {"mm_encoder_attn_backend": "FLASH_ATTN"},
+    ),
+    (
+        VISION_KERNELS,
+        "cudagraph_mm",
+        VISION | {"compilation_config": {"cudagraph_mm_encoder": True}},
+    ),
     ("this block size", "192", qwen3_5() | {"block_size": 192}),
     ("latent attention", "DeepseekV3", model("deepseek_v3", "DeepseekV3ForCausalLM")),
     ("so many experts", "2048 experts", qwen3_moe(num_experts=2048)),

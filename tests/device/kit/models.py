@@ -113,6 +113,7 @@ def _add_vision(text_settings, text_weights, tokenizer, folder):
     patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
     size = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
     common = patches | {"size": size, "processor_class": "Qwen3VLProcessor"}
+    common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     folder.mkdir(parents=True, exist_ok=True)
     for name, kind in (
         ("preprocessor", {"image_processor_type": "Qwen2VLImageProcessorFast"}),

@@ -113,6 +113,22 @@ def _other_recurrent_kernels(config: "VllmConfig") -> str:
     return _join([flags, *(os.getenv(name) == v and f"{name}={v}" for name, v in settings)])
 
 
+def _other_convolution(model: "ModelConfig") -> str:
+    taps = getattr(model.hf_text_config, "linear_conv_kernel_dim", 4)
+    return _unless(taps == 4, f"{taps} taps")
+
+
+def _other_vision_kernels(config: "VllmConfig") -> str:
+    vision, graphs = config.model_config.multimodal_config, config.compilation_config
+    backend = vision and vision.mm_encoder_attn_backend
+    flags = _flags(
+        mm_encoder_attn_backend=backend and backend.name != "TORCH_SDPA",
+        mm_encoder_attn_dtype=vision and vision.mm_encoder_attn_dtype,
+    )
+    keys = ("compile_mm_encoder", "cudagraph_mm_encoder")
+    return _join([flags, *(getattr(graphs, key) and key for key in keys)])
+
+
 def _other_dtype(model: "ModelConfig") -> str:
     name = str(model.dtype).removeprefix("torch.")
     return _unless(name in DTYPES, name)
@@ -273,6 +289,8 @@ REFUSALS = (
         f"Pass --block-size {BLOCK_SIZE}, or leave it out.",
     ),
     Refusal("other kernels for recurrent layers", _other_recurrent_kernels, _DROP),
+    Refusal("this convolution", _in_models(_other_convolution), "Use a model with 4 taps."),
+    Refusal("other kernels or graphs for the vision tower", _other_vision_kernels, _DROP),
     Refusal(
         "this context length",
         lambda c: _unless(
