@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -114,9 +115,9 @@ class Server:
         return self.log.read_text(errors="replace")
 
     def errors(self):
-        """Without the line that vLLM logs for each request that it refuses."""
+        """Without what vLLM logs for each request that it refuses."""
         lines = [x for x in self.logged().splitlines() if "ERROR" in x or "Traceback" in x]
-        return [line for line in lines if "Exception caught. Request id" not in line]
+        return [line for line in lines if not re.search(r"\[(exception|validation).py:", line)]
 
     def tail(self):
         """The first errors too: a dead engine fails every request, which buries the cause."""
