@@ -1,6 +1,7 @@
 """vLLM's Eagle and MTP speculators, on our graph managers."""
 
 import copy
+from dataclasses import replace
 from contextlib import nullcontext
 from typing import Any
 
@@ -66,6 +67,11 @@ class AccelSpeculator(TargetDependentARSpeculator):
         depth = num_speculative_tokens
         if depth is None:
             depth = self.num_speculative_steps
+        agreed = kwargs.get("dp_sync_state")
+        if agreed and (input_batch.num_scheduled_tokens != agreed.uniform_token_count).any():
+            # The ranks' batches were uniform but had no decode graph, so vLLM has stretched this
+            # idle rank's to fill a mixed one. Its drafter would take that for a disagreement.
+            kwargs["dp_sync_state"] = replace(agreed, uniform_token_count=None)
         drafts: torch.Tensor = super().propose(
             input_batch,
             attn_metadata,

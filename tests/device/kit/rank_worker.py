@@ -1,0 +1,15 @@
+"""Imported by vLLM's workers only."""
+
+from unittest.mock import patch
+
+from vllm_accel.worker.v2.worker import AccelWorker
+
+
+class LargeVocabularyWorker(AccelWorker):
+    """Treats the tiny vocabulary as a large one: two ranks each score 3/4 of their rows."""
+
+    def load_model(self, *args, **kwargs):
+        from vllm_accel.worker.v2.spec_decode.lean import head
+
+        with patch.multiple(head, MIN_CORE=0, CORE_SHARE=3 / 8):
+            super().load_model(*args, **kwargs)

@@ -1,0 +1,113 @@
+"""A server of Qwen3.5-MoE and its MTP head on two data-parallel ranks, which step together."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+
+from tests.device.kit import conditions, lean, rank_lean, scenarios
+from tests.device.kit.checks import EAGER, MANAGERS, PIECEWISE
+from tests.device.kit.engine import hybrid_setup
+from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS
+from tests.device.kit.rank_server import RanksServer
+from tests.device.kit.records import Ask, prompt
+
+pytestmark = pytest.mark.devices(2)
+ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"data_parallel_size": 2, "enable_expert_parallel": True}
+# The ranks run dummy batches until they next compare notes, and that is every 16 steps by default.
+DENSE = hybrid_setup(k=5, auto=True, dp_sync_interval=4, **ARGUMENTS)
+SETUP = replace(
+    DENSE,
+    recipe=replace(DENSE.recipe, family="qwen3_5_moe_text", recurrent_layers=1),
+    speculation=rank_lean.LEAN,
+    on_cuda={"moe_backend": "triton"},
+    steady=MANAGERS,
+)
+DEPTH = 3
+BESIDE_A_PROMPT = PIECEWISE | {"draft_decode": "full"}
+
+
+class ENGINE(RanksServer):
+    def check(self, asks, *during, **how):
+        """With lookup silent, so that every draft can be judged."""
+        with rank_lean.judged_as_lean(self):
+            return super().check(asks, lean.head_only, *during, **how)
+
+    def start(self):
+        super().start()
+        self.setup = replace(self.setup, k=DEPTH)
+
+
+def test_the_fixed_depth_is_announced(engine):
+    assert f"the depth is fixed at {DEPTH}" in engine.logged()
+
+
+def test_an_idle_rank_follows_one_request_to_max_model_len(engine):
+    run = engine.check([Ask(prompt(engine.max_model_len - 14), 14)], places=[0])
+    busy, idle = run.notes["ranks"]
+    assert (busy.device, idle.device) == (0, 1)
+    assert not idle.run.steps
+    assert {step.depth for step in run.steps} == {DEPTH}
+    for role, mode in (("draft_prefill", "piecewise"), ("draft_decode", "full")):
+        assert idle.passes[role, mode] >= busy.passes[role, mode] > 0, (busy.passes, idle.passes)
+    assert {mode for _, mode in idle.passes} == {"piecewise", "full"}
+
+
+def test_a_decoding_rank_follows_the_others_prompt_and_wider_batch(engine):
+    asks = [Ask(prompt(4), 28), Ask(prompt(33 + DEPTH), 8, start=3), Ask(prompt(2), 8, start=3)]
+    run = engine.check(asks, steady=[MANAGERS, BESIDE_A_PROMPT], places=[1, 0, 0])
+    assert run.acceptance > 0
+
+
+@contextmanager
+def no_decode_graphs(host):
+    """As for a batch beyond the widest of them."""
+    with (
+        patch.object(host.runner.cudagraph_manager, "_decode_descs", {}),
+        patch.object(host.runner.speculator.prefill_cudagraph_manager, "_decode_descs", {}),
+    ):
+        yield
+
+
+def test_an_idle_rank_pads_its_way_into_a_mixed_graph(engine):
+    engine.check([Ask(prompt(5), 6)], no_decode_graphs, steady=[BESIDE_A_PROMPT])
+
+
+def no_graphs_on_the_second_rank(host):
+    first = host.runner.dp_rank == 0
+    return patch.object(host.runner.cudagraph_manager, "_graphs_captured", first)
+
+
+def test_when_one_rank_has_no_graph_all_run_eagerly_and_unpadded(engine):
+    asks = [Ask(prompt(3), 8), Ask(prompt(9), 8), Ask(prompt(6), 8)]
+    eager = EAGER | {"draft_decode": "full"}  # a batch of one token a request is agreed on anew
+    with patch.object(engine, "setup", replace(engine.setup, mixed=eager)):
+        engine.check(asks, no_graphs_on_the_second_rank, steady=[eager], places=[0, 0, 1])
+
+
+@pytest.mark.only_on("simulator")
+def test_a_steady_step_has_one_wait(engine):
+    run = engine.check([Ask(prompt(4), 12)], conditions.counted_steps, places=[0])
+    counts = run.notes["ranks"][0].run.notes["counts"]
+    assert all(counted.replays == 3 for counted in counts[1:]), counts
+    # Another thread awaits the output's copy, and is counted too.
+    assert sum(counted.host_waits for counted in counts[1:]) <= 2 * len(counts[1:]) + 1, counts
+    assert run.host_waits <= len(run.steps)
+
+
+def test_lookup_drafts_a_loop_beside_an_idle_rank(engine):
+    ask = Ask(prompt(4), 16, sampling={"logit_bias": {7: 100.0}})
+    with rank_lean.drafts_unjudged():
+        _, busy = RanksServer.check(engine, [ask], places=[1]).notes["ranks"]
+    assert busy.report["draft_sources"]["lookup"]["accepted"] >= 6
+
+
+@pytest.mark.extended
+class TestScenarios(scenarios.Hybrid):
+    """The ranks take turns to be idle."""
+
+
+def test_the_server_fails_when_a_rank_dies(engine):
+    """This ends the server, and so the module."""
+    assert "died" in engine.kill_the_last_rank_mid_reply(), engine.tail()
