@@ -14,6 +14,7 @@ from vllm_accel.worker.v2.spec_decode.lean.layers import LeanLinearMethod
 from vllm_accel.worker.v2.spec_decode.lean.speculator import LeanSpeculator
 from vllm_accel.worker.v2.spec_decode.matching import MatchingSampler
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.worker import AccelWorker
 
 # Leading parameters, after self. A rename in vLLM would silently orphan an override.
 OVERRIDES = {
@@ -35,6 +36,16 @@ OVERRIDES = {
         "on_target_weights_replaced": "",
         "update_max_model_len": "max_model_len",
         "shutdown": "",
+    },
+    AccelWorker: {
+        "init_device": "",
+        "_maybe_get_memory_pool_context": "tag",
+        "_make_model_runner": "",
+        "determine_available_memory": "",
+        "initialize_from_config": "kv_cache_config",
+        "compile_or_warm_up_model": "",
+        "_maybe_activate_jit_monitor": "",
+        "finish_weight_update": "",
     },
     RoleGraphManager: {
         "capture": "create_forward_fn progress_bar_desc stream",

@@ -130,3 +130,24 @@ def test_each_distinct_signature_is_logged_once(monkeypatch, tmp_path):
         "options": {"num_warps": 1},
     }
     assert second["args"]["BLOCK"] == ["const", 4]
+
+
+def test_the_compile_hook_hears_of_each_variant_once(monkeypatch):
+    @triton.jit(do_not_specialize=["loose"])
+    def fill(x, count, loose):
+        tl.store(x, count + loose)
+
+    heard, x = [], torch.zeros(8, dtype=torch.int32, device="npu")
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: heard.append(1))
+    for arguments, compiles in (
+        ((x, 3, 3), True),
+        ((x[4:], 5, 16), False),
+        ((x, 3, 1), False),
+        ((x, 1, 3), True),
+        ((x, 16, 3), True),
+        ((x, 32, 3), False),
+        ((x[1:], 3, 3), True),
+    ):
+        heard.clear()
+        fill[(1,)](*arguments)
+        assert bool(heard) == compiles, arguments[1:]

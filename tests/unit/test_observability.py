@@ -135,5 +135,8 @@ def test_the_table_gives_each_downgrade_once_with_its_cure():
     }.items():
         assert cure in lines[lines.index(f"downgrade: {cause}") + 1]
 
-    level, lines = table(startup.Role("target", Coverage("FULL", 5, 8, 64), cost))
+    level, lines = table(
+        startup.Role("target", Coverage("FULL", 5, 8, 64), cost),
+        startup.Role("draft_decode", Coverage("FULL", 5, 4, 4), cost, widest=4),
+    )
     assert (level, lines[-1]) == (logging.INFO, "no downgrades")

@@ -34,6 +34,8 @@ class Role(NamedTuple):
     name: str
     graphs: Coverage
     cost: CaptureCost
+    # The widest batch that can need this role, if not every batch can.
+    widest: int | None = None
 
 
 def note_downgrade(cause: str, cure: str) -> None:
@@ -69,7 +71,7 @@ def log_table(device: str, drafter: str, roles: Sequence[Role], max_num_seqs: in
 
 
 def _row(role: Role) -> tuple[object, ...]:
-    name, graphs, cost = role
+    name, graphs, cost, _ = role
     return (
         name,
         graphs.mode if graphs.count else "eager",
@@ -81,9 +83,10 @@ def _row(role: Role) -> tuple[object, ...]:
 
 
 def _gaps(roles: Sequence[Role], max_num_seqs: int) -> Iterator[tuple[str, str]]:
-    for name, graphs, _ in roles:
+    for name, graphs, _, widest in roles:
+        needed = min(max_num_seqs, widest or max_num_seqs)
         if not graphs.count:
             yield f"{name} runs eagerly", _TURN_ON
-        elif 0 < graphs.max_requests < max_num_seqs:
-            missing = f"{graphs.max_requests + 1} to {max_num_seqs}"
+        elif 0 < graphs.max_requests < needed:
+            missing = f"{graphs.max_requests + 1} to {needed}"
             yield f"{name} has no full graph for {missing} requests", _WIDEN

@@ -122,11 +122,9 @@ class AccelWorker(Worker):
         """vLLM's last call of its warm-up, after graph capture."""
         from vllm_accel.worker.v2.warmup.script import rehearse
 
-        model = self.model_config
-        generates = model.runner_type == "generate" and not self.vllm_config.is_mm_encoder_only
-        # Steps of these two need inputs that only vLLM's own warm-up makes.
-        plain = not (model.is_encoder_decoder or model.is_diffusion)
-        if self.vllm_config.kernel_config.enable_jit_warmup and generates and plain:
+        config = self.vllm_config
+        generates = config.model_config.runner_type == "generate" and not config.is_mm_encoder_only
+        if config.kernel_config.enable_jit_warmup and generates:
             rehearse(self)
         if find_spec("triton.knobs"):
             super()._maybe_activate_jit_monitor()

@@ -11,10 +11,15 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.sample.ops.topk_topp_sampler import register_top_k_top_p_warmups
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.options import draft_depths
+from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 from vllm_accel.worker.v2.warmup.steps import Scene, Stage
 
 # vLLM's logprob kernel has one form for each power of two, up to this many columns.
@@ -29,7 +34,14 @@ def register_kernels(runner: GPUModelRunner) -> None:
 
 @torch.inference_mode()
 def rehearse(worker: Worker) -> None:
-    runner, stage = worker.model_runner, Stage(worker)
+    runner = worker.model_runner
+    if obstacle := next((name for name, holds in _obstacles(runner) if holds), None):
+        note_downgrade(
+            f"only vLLM's own warm-up runs with {obstacle}, so a request may compile a kernel",
+            "Send typical requests before you take traffic.",
+        )
+        return
+    stage = Stage(worker)
     runner.kv_connector.set_disabled(True)
     for scene in filter(stage.fits, (*_sampling(runner), *_recurrent_state(runner))):
         stage.play(scene)
@@ -38,6 +50,18 @@ def rehearse(worker: Worker) -> None:
     if runner.model_config.is_moe:
         _expert_tiles(runner)
     torch.accelerator.synchronize()
+
+
+def _obstacles(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
+    """Each needs inputs that a scene does not have. A check may rely on those before it."""
+    state, speculator = type(runner.model_state), runner.speculator
+    yield "pipeline parallelism", runner.use_pp
+    yield state.__name__, state not in (DefaultModelState, MambaHybridModelState)
+    yield type(runner.sampler).__name__, type(runner.sampler) is not Sampler
+    yield "sampling masks", runner.sampler.return_sampling_mask
+    yield "adaptive verification", runner.adaptive_verification is not None
+    if drafting := runner.speculative_config:
+        yield f"method {drafting.method}", not isinstance(speculator, AccelSpeculator)
 
 
 def _sampling(runner: GPUModelRunner) -> Iterator[Scene]:
