@@ -1,8 +1,8 @@
 """vLLM's Eagle and MTP speculators, on our graph managers."""
 
 import copy
-from dataclasses import replace
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
