@@ -40,9 +40,9 @@ def qwen3_moe(**settings):
     return model("qwen3_moe", "Qwen3MoeForCausalLM", **settings)
 
 
-def compressed(weights=(), inputs=(), format="int-quantized", **settings):
+def compressed(weights=(), inputs=(), sections=(), **settings):
     """A Llama in W8A8, but for these changes to its scheme."""
-    quantisation = w8a8.settings({"lm_head": None, ".*_proj": w8a8.Scheme()}) | {"format": format}
+    quantisation = w8a8.settings({"lm_head": None, ".*_proj": w8a8.Scheme()}) | dict(sections)
     group = quantisation["config_groups"]["group_0"]
     group["weights"].update(weights)
     group["input_activations"] = (

@@ -18,6 +18,8 @@ EXCHANGES = "other exchanges between ranks"
 RECURRENT_KERNELS = "other kernels for recurrent layers"
 VISION_KERNELS = "other kernels or graphs for the vision tower"
 VISION = model("qwen3_5", "Qwen3_5ForConditionalGeneration") | {"max_model_len": 512}
+PACKED = {"format": "pack-quantized"}
+ONLINE = {"linear": "fp8_per_tensor"}
 # The refusal's name, what its message must quote, and the engine's arguments.
 CASES = [
     (OTHER_HYBRIDS, "Qwen3Next", model("qwen3_next", "Qwen3NextForCausalLM")),
@@ -49,8 +51,11 @@ CASES = [
     ("quantisation", "int4 static channel weights", compressed({"num_bits": 4})),
     ("quantisation", "group weights", compressed({"strategy": "group", "group_size": 64})),
     ("quantisation", "asymmetric int8 dynamic", compressed(inputs={"symmetric": False})),
-    ("quantisation", "16-bit activations", compressed(inputs=None, format="pack-quantized")),
-    ("quantisation", "format pack-quantized", compressed(format="pack-quantized")),
+    ("quantisation", "16-bit activations", compressed(inputs=None, sections=PACKED)),
+    ("quantisation", "format pack-quantized", compressed(sections=PACKED)),
+    ("quantisation", "sparse", compressed(sections={"sparsity_config": {"format": "sparse-24"}})),
+    ("quantisation", "kv_cache_scheme", compressed(sections={"kv_cache_scheme": {"num_bits": 8}})),
+    ("quantisation", "--quantization-config", compressed() | {"quantization_config": ONLINE}),
     (
         "multimodal models other than Qwen3.5",
         "Llava",
@@ -145,6 +150,7 @@ def test_refused_by_name(configure, name, quoted, arguments):
         eagle(),
         eagle(method="eagle3"),
         qwen3_moe() | eagle(),
+        compressed(sections={"sparsity_config": {"format": "dense", "global_sparsity": 1.2}}),
         compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}) | eagle(),
         MIXED_WINDOWS | {"model_impl": "transformers"},
         model("qwen2", "Qwen2ForCausalLM") | {"dtype": "float16", "kv_cache_dtype": "float16"},

@@ -20,14 +20,15 @@ def other_quantisation(model: "ModelConfig") -> str:
     if model.quantization_config is not None:
         return "--quantization-config"
     if (settings := model.model_arch_config.quantization_config) is None:
-        return "--quantization for a checkpoint that is not quantised"
+        return "compressed-tensors with no scheme in config.json"
     return ", ".join(dict.fromkeys(_other_schemes(settings)))
 
 
 def _other_schemes(settings: dict[str, Any]) -> Iterator[str]:
-    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
-        if settings.get(key):
-            yield key
+    yield from (key for key in ("kv_cache_scheme", "transform_config") if settings.get(key))
+    # Many a dense checkpoint has this section, only to say how few of its weights are zero.
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        yield "sparse weights"
     for group in settings.get("config_groups", {}).values():
         if (weights := _describe(group.get("weights"), "weights")) not in _W8A8_WEIGHTS:
             yield weights
