@@ -23,13 +23,13 @@ K = 3
 QUESTIONS = ("Write a Python function that adds two numbers.", "Explain what a star is.")
 # Thirty layers in bf16 stray further than the tiny models' two.
 TIE_MARGIN = 0.2
-LIMITS = Limits(64, max_model_len=512, max_num_batched_tokens=640, cache_tokens=4096, ceiling=7)
-SCALE = Scale((1000,) * 5, longest_reply=32, patience_s=90, tie_margin=TIE_MARGIN)
+LIMITS = Limits(64, max_model_len=512, max_num_batched_tokens=640, cache_tokens=5120, ceiling=7)
+SCALE = Scale((1000,) * 5, longest_reply=32, crowd_reply=104, patience_s=90, tie_margin=TIE_MARGIN)
 SIMULATED_LIMITS = Limits(2, 320, max_num_batched_tokens=64, cache_tokens=384, ceiling=K)
 FEW_GRAPHS = "--compilation-config=" + json.dumps(
     {"decode_cudagraph_capture_request_sizes": [2], "prefill_cudagraph_capture_token_sizes": [64]}
 )
-SIMULATED_SCALE = Scale((22, 4), longest_reply=4, patience_s=900, tie_margin=TIE_MARGIN)
+SIMULATED_SCALE = Scale((22, 4), 4, crowd_reply=8, patience_s=900, tie_margin=TIE_MARGIN)
 
 
 @pytest.fixture(scope="module")

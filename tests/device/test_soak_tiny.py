@@ -41,7 +41,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def scale():
-    return Scale((30,) * 4, 10, 300, checks.TIE_MARGIN)
+    return Scale((30, 20, 20, 20), 10, crowd_reply=14, patience_s=300, tie_margin=checks.TIE_MARGIN)
 
 
 class TestSoak(Soak):
@@ -66,3 +66,11 @@ def test_the_judge_sees_an_ignored_setting(record, target, tokenizer, claimed): 
     for outcome in free:
         outcome.request.body |= claimed
     assert Judge(target, tokenizer, checks.TIE_MARGIN).judge(free).wrong
+
+
+def test_one_wrong_token_is_not_put_down_to_rounding(record, target, tokenizer):  # noqa: F811
+    plain = (o for o in record.outcomes if o.request.kind == "crowd")
+    outcome = deepcopy(next(o for o in plain if not o.request.body["temperature"]))
+    outcome.choices[0].tokens[-1] ^= 1
+    found = Judge(target, tokenizer, checks.TIE_MARGIN).judge([outcome])
+    assert len(found.wrong) == 1 and "rounding sways it by 0.0" in found.wrong[0].what

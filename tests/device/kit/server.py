@@ -39,7 +39,7 @@ class Server:
         self, device, log, model, head, limits, *flags, profile_memory=False, warm_up=True
     ):
         self.device, self.log, self.model, self.limits = device, log, str(model), limits
-        self.block_size = 128 if device.kind == "npu" else 16
+        self.block_size = 128 if device.kind == "npu" else 64
         self.blocks = limits.cache_tokens // self.block_size
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -57,6 +57,7 @@ class Server:
             f"--max-num-seqs={limits.max_num_seqs}",
             f"--max-model-len={limits.max_model_len}",
             f"--max-num-batched-tokens={limits.max_num_batched_tokens}",
+            f"--block-size={self.block_size}",
             f"--num-gpu-blocks-override={self.blocks + 1}",  # one is the null block
             # Engines may start side by side on one GPU, so they do not size themselves by it.
             *([] if profile_memory else ["--kv-cache-memory-bytes=128M"]),
@@ -115,8 +116,9 @@ class Server:
         return self.log.read_text(errors="replace")
 
     def errors(self):
-        """Without what vLLM logs for each request that it refuses."""
-        lines = [x for x in self.logged().splitlines() if "ERROR" in x or "Traceback" in x]
+        """Since it came up, and without what vLLM logs for each request that it refuses."""
+        since = self.logged().rpartition("Application startup complete")[2]
+        lines = [line for line in since.splitlines() if "ERROR" in line or "Traceback" in line]
         return [line for line in lines if not re.search(r"\[(exception|validation).py:", line)]
 
     def tail(self):

@@ -11,11 +11,14 @@ import torch
 from torch.nn.functional import one_hot
 
 from tests.device.soak.clients import Choice, Outcome
+from tests.device.soak.rounding import sway
 
 PASS_TOKENS, PASS_ROWS = 8192, 1024
 MAX_TOP_K = 64
 # Among 100,000 tokens a few are rounded further than the margin, but none this many times as far.
 GROSS = 2.5
+# Faults in more than one reply of this many are not put down to rounding.
+REPLIES_PER_EXCUSE = 300
 
 
 class Sample(NamedTuple):
@@ -39,13 +42,24 @@ class Sample(NamedTuple):
         return f"{self.outcome.request} -> {self.choice.tokens}"
 
 
+class Fault(NamedTuple):
+    sample: Sample
+    row: int  # the position whose logits are at issue
+    token: int
+    what: str
+
+    def __str__(self):
+        return f"{self.what}, in {self.sample}"
+
+
 @dataclass
 class Verdict:
     tokens: int = 0
-    strays: list[str] = field(default_factory=list)  # beyond the margin
-    wrong: list[str] = field(default_factory=list)  # far beyond it
+    strays: list[Fault] = field(default_factory=list)  # beyond the margin
+    wrong: list[Fault] = field(default_factory=list)  # far beyond it
     logprobs: int = 0
-    wrong_logprobs: list[str] = field(default_factory=list)
+    wrong_logprobs: list[Fault] = field(default_factory=list)
+    excused: list[str] = field(default_factory=list)
     worst: Counter[str] = field(default_factory=Counter)  # in deviations of the logits
     # Of tokens drawn with a temperature alone: how far their log-probabilities sum from what
     # they should, the variance of that sum, and their number.
@@ -69,7 +83,23 @@ class Judge:
             rows += len(sample.sequence) - sample.first_row
         if batch:
             self._judge_batch(batch)
+        self._excuse(most=max(1, len(samples) // REPLIES_PER_EXCUSE))
         return self.verdict
+
+    def _excuse(self, most):
+        """Drop each fault at which rounding moves the fp32 model itself beyond the margin."""
+        kinds = (self.verdict.strays, self.verdict.wrong, self.verdict.wrong_logprobs)
+        if len({id(fault.sample) for faults in kinds for fault in faults}) > most:
+            return
+        for faults in kinds:
+            suspects, faults[:] = faults[:], []
+            for fault in suspects:
+                moved = sway(self._target, fault.sample.sequence, fault.row, fault.token)
+                fault = fault._replace(what=f"{fault.what} (rounding sways it by {moved:.2f})")
+                if moved > self._margin:
+                    self.verdict.excused.append(str(fault))
+                else:
+                    faults.append(fault)
 
     def _tensor(self, values):
         return torch.tensor(values, device=self._target.device)
@@ -99,8 +129,9 @@ class Judge:
         self.verdict.logprobs += len(entries)
         self.verdict.worst["logprob"] = max(self.verdict.worst["logprob"], error)
         if not error <= GROSS * self._margin:
-            fault = f"(row, token, logprob) {entries[index]} is {error:.2f} deviations off"
-            self.verdict.wrong_logprobs.append(f"{fault}, in {sample}")
+            row, token, value = entries[index]
+            what = f"logprob {value:.2f} of {token} in row {row} is {error:.2f} deviations off"
+            self.verdict.wrong_logprobs.append(Fault(sample, sample.first_row + row, token, what))
 
     def _check_tokens(self, pairs):
         places = [(sample, i) for sample, logits in pairs for i in range(len(logits))]
@@ -120,8 +151,10 @@ class Judge:
             if not sample.body["temperature"]:
                 verdict.worst["greedy token"] = max(verdict.worst["greedy token"], shortfall)
             if not is_near:
-                fault = f"token {i} has rank {rank:.0f}, {shortfall:.2f} deviations below the best"
-                (verdict.strays if is_far else verdict.wrong).append(f"{fault}, in {sample}")
+                what = f"token {i} has rank {rank:.0f}, {shortfall:.2f} deviations below the best"
+                row = len(sample.outcome.prompt) + i - 1
+                fault = Fault(sample, row, sample.choice.tokens[i], what)
+                (verdict.strays if is_far else verdict.wrong).append(fault)
         verdict.tokens += len(places)
 
         temperature, top_k, top_p, min_p = settings

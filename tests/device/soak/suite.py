@@ -37,6 +37,7 @@ DRAW_BIAS = 0.005
 class Scale:
     phases: tuple[int, ...]  # requests in each; the first is the warm one
     longest_reply: int
+    crowd_reply: int  # so long that a crowd's requests overlap, however they arrive
     patience_s: float  # for the next piece of an answer
     tie_margin: float
 
@@ -55,7 +56,7 @@ def note(server, text):
 
 
 def run_soak(server, tokenizer, scale):
-    traffic = Traffic(SEED, server, tokenizer, scale.longest_reply)
+    traffic = Traffic(SEED, server, tokenizer, scale.longest_reply, scale.crowd_reply)
     record, clients = Record(), Clients(server, scale.patience_s)
     # The last step's tensors are still alive at a reading, so each follows the same request.
     settle = traffic.request("plain")
@@ -109,7 +110,8 @@ def form_faults(outcome, tokenizer):
             yield f"a wrong end: {choice}"
         if len(tokens) > body["max_tokens"] or ends & {*tokens[:-1]}:
             yield f"tokens after the end: {choice}"
-        if any(stop in choice.text for stop in stops):
+        # Text that ends inside a character is held back, and not searched.
+        if any(stop in choice.text for stop in stops) and not choice.text.endswith("\ufffd"):
             yield f"text after a stop string: {choice}"
         scored = len(tokens) if "logprobs" in body else 0
         scored_prompt = len(outcome.prompt) - 1 if "prompt_logprobs" in body else 0
@@ -119,7 +121,7 @@ def form_faults(outcome, tokenizer):
 
 def check_none(faults, what, most=12):
     if faults := list(faults):
-        shown = "\n".join(fault[:1500] for fault in faults[:most])
+        shown = "\n".join(str(fault)[:1500] for fault in faults[:most])
         pytest.fail(f"{len(faults)} {what}, with seed {SEED}:\n{shown}", pytrace=False)
 
 
@@ -142,6 +144,8 @@ def verdict(server, record, target, tokenizer, scale, device):
         f"{time.monotonic() - start:.0f} s. {len(verdict.strays)} tokens are beyond the margin. "
         f"The worst, in deviations of the logits: {dict(verdict.worst)}. Draws: {verdict.draws}",
     )
+    for excused in verdict.excused:
+        note(server, f"Put down to rounding: {excused}")
     return verdict
 
 

@@ -57,13 +57,16 @@ class Wave:
 
 
 class Traffic:
-    def __init__(self, seed, server, tokenizer, longest_reply):
+    def __init__(self, seed, server, tokenizer, longest_reply, crowd_reply):
         self._random, self._server, self._limits = random.Random(seed), server, server.limits
-        self._vocab_size, self._longest_reply = len(tokenizer), longest_reply
+        self._vocab_size = len(tokenizer)
+        self._longest_reply, self._crowd_reply = longest_reply, crowd_reply
         files = sorted((Path(bench.__file__).parent / "data").glob("*.jsonl"))
         texts = [json.loads(line)["prompt"] for f in files for line in f.read_bytes().splitlines()]
         self._questions = [text for text in texts if len(text) < 120 and text.isascii()]
-        self._corpus = tokenizer.encode("\n\n".join(texts), add_special_tokens=False)
+        corpus = tokenizer.encode("\n\n".join(texts), add_special_tokens=False)
+        # After a prompt that ends inside a character, vLLM puts some of it in the reply's text.
+        self._corpus = [token for token in corpus if "\ufffd" not in tokenizer.decode([token])]
         self._decks, self._count, self._begun = {}, 0, False
 
     def phase(self, size):
@@ -179,11 +182,11 @@ class Traffic:
         """Prompts that just fit the cache together, and replies that need another block each."""
         server = self._server
         clients = min(self._limits.max_num_seqs, server.blocks)
-        filled = server.blocks // clients * server.block_size - 4
+        filled = server.blocks // clients * server.block_size - self._limits.ceiling - 1
         requests = [self.request("crowd") for _ in range(clients)]
         for request in requests:
             request.body |= {"prompt": self._text(filled), "ignore_eos": True}
-            request.body["max_tokens"] = self._longest_reply + 4
+            request.body["max_tokens"] = self._crowd_reply
         return Wave(clients, requests, [self._limits.ceiling])
 
     def _every_depth(self):
