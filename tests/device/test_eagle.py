@@ -64,6 +64,13 @@ def test_prompts_around_the_drafters_own_position_limit(engine):
     engine.check([Ask(prompt(4), 16), *asks])
 
 
+def test_prompts_that_leave_less_room_than_a_round_needs(engine):
+    """Their drafts would lie beyond the target's last position."""
+    text = prompt(engine.max_model_len)
+    asks = [Ask(text[:-room], room, start=2) for room in (1, 2, engine.setup.k + 1)]
+    engine.check([Ask(prompt(4), 28), *asks])
+
+
 def test_chunks_of_any_size_give_the_drafter_the_next_prompt_token(engine):
     """A last chunk of k + 1 tokens has the shape of a decode step."""
     asks = [Ask(prompt(length), 6, start=4 * i) for i, length in enumerate((4, 33, 36, 64))]

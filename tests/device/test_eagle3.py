@@ -1,6 +1,8 @@
 """Qwen3 with an EAGLE-3 head that has other head counts, its own vocabulary, and samples."""
 
-from tests.device.kit import checks, conditions, scenarios
+import pytest
+
+from tests.device.kit import checks, conditions, sampled_drafts, scenarios
 from tests.device.kit.checks import EAGER, EAGER_DRAFTER
 from tests.device.kit.engine import Setup
 from tests.device.kit.scenarios import SETTINGS
@@ -44,3 +46,11 @@ def test_sampled_drafts_are_the_eager_drafters_as_the_batch_changes(engine):
 @scenarios.both_paths
 def test_sampled_drafts_keep_the_targets_distribution(engine, path, steady):
     scenarios.check_sampling(engine, [{"temperature": 1.0}, SETTINGS[3]], *path, steady=steady)
+
+
+@pytest.mark.extended
+@pytest.mark.only_on("simulator")
+def test_planted_fault_a_poor_but_exact_drafter(engine):
+    blurred, settings = sampled_drafts.blurred_drafter, [{"temperature": 1.0}]
+    with pytest.raises(AssertionError, match="wrong sampled drafts"):
+        scenarios.check_sampling(engine, settings, blurred, steady=[EAGER_DRAFTER])
