@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 
+from vllm_accel.backends.npu.communicator import NpuCommunicator
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.platform.base import AccelPlatform
 from vllm_accel.scheduling.scheduler import AutoDepthScheduler
@@ -84,6 +85,12 @@ OVERRIDES = {
             "logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np "
             "expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np"
         )
+    },
+    NpuCommunicator: {
+        "all_reduce": "input_",
+        "all_gather": "input_ dim",
+        "all_gatherv": "input_ dim sizes",
+        "reduce_scatterv": "input_ dim sizes",
     },
     LeanLinearMethod: {"apply": "layer x bias"},
     AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},
