@@ -16,7 +16,12 @@ PREFILL = {name.partition(":")[2] for name in TILES}
     ("k", "settings"),
     [
         (3, {"heads": (16, 32)}),  # Qwen3.5-9B
-        (0, {"heads": (8, 24), "dtype": "float16", "state": "float16"}),  # half of Qwen3.5-27B
+        # Half of Qwen3.5-27B.
+        pytest.param(
+            0,
+            {"heads": (8, 24), "dtype": "float16", "state": "float16"},
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_a_recurrent_layer_lowers(device, tmp_path, k, settings):

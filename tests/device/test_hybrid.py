@@ -3,7 +3,11 @@
 It is fed embeddings and turned by M-RoPE, and runs under `method: auto` with prefix caching.
 """
 
-from tests.device.kit import scenarios
+from functools import partial
+
+import pytest
+
+from tests.device.kit import conditions, scenarios
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.records import Ask, Image, prompt
 from tests.device.kit.scenarios import SETTINGS
@@ -23,11 +27,25 @@ SETUP = hybrid_setup(
 class TestHybrid(
     scenarios.Speculation, scenarios.Hybrid, scenarios.AutoDepth, scenarios.RoundCounts
 ):
-    pass
+    @pytest.mark.extended
+    def test_a_seed_gives_the_reply_that_it_gives_with_no_drafts(self, engine):
+        super().test_a_seed_gives_the_reply_that_it_gives_with_no_drafts(engine)
 
 
+@pytest.mark.extended
 def test_sampling_follows_the_target(engine):
     scenarios.check_sampling(engine, [SETTINGS[0], SETTINGS[3]])
+
+
+@pytest.mark.extended
+def test_a_preempted_request_gets_its_state_back(engine):
+    """Two requests fit until they reach a block's edge."""
+    # The target's and the head's attention make a group of two layers, and so do the others.
+    groups = (engine.setup.recipe.recurrent_layers + 1) // 2
+    blocks = 1 + groups * (engine.setup.k + 1)
+    asks = [Ask(prompt(engine.block_size - 14, seed), 28) for seed in range(2)]
+    run = engine.check(asks, partial(conditions.free_blocks, 2 * blocks + 1))
+    assert run.preemptions
 
 
 def ask_with_image(models, side, **settings):

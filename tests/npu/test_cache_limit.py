@@ -1,5 +1,7 @@
 """The KV cache stops growing where attention could address no more of it."""
 
+from unittest.mock import Mock
+
 import pytest
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
@@ -9,6 +11,8 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from tests.npu.configs import make_config, model, qwen3_5
+from vllm_accel.observability import startup
+from vllm_accel.worker.v2.worker import AccelWorker
 
 
 @pytest.mark.parametrize(
@@ -35,3 +39,15 @@ def test_the_largest_cache(backend, tmp_path, monkeypatch, arguments, layout, gi
             destroy_distributed_environment()
     config.cache_config.kv_cache_layout = layout
     assert 0.999 * gib < backend.max_cache_bytes(config, layers) / 2**30 < gib
+
+
+@pytest.mark.parametrize(
+    ("free", "by_hand", "taken"), [(3, None, 3), (9, None, 4), (9, 9 << 30, 9)]
+)
+def test_the_worker_takes_no_more_unless_told_to(monkeypatch, free, by_hand, taken):
+    monkeypatch.setattr(startup, "_noted", {})
+    worker = Mock()
+    worker.backend.max_cache_bytes.return_value = 4 << 30
+    worker.cache_config = Mock(kv_cache_memory_bytes=by_hand, num_gpu_blocks_override=None)
+    assert AccelWorker._addressable(worker, free << 30) == taken << 30
+    assert len(startup._noted) == (taken < free)
