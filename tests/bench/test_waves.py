@@ -13,7 +13,12 @@ from vllm_accel.errors import AccelError
 def rivals(sizes):
     """A stock and an ours side for each size, in two suites."""
     return [
-        Side(SimpleNamespace(name=f"suite{depth % 2}"), role, depth, memory_bytes=size)
+        Side(
+            SimpleNamespace(name=f"suite{depth % 2}", synthetic=True),
+            role,
+            depth,
+            memory_bytes=size,
+        )
         for depth, size in enumerate(sizes)
         for role in ("tuned", "ours")
     ]
@@ -53,6 +58,12 @@ def test_auto_starts_beside_the_deepest_tuned_stock():
     auto = Side(sides[0].suite, "ours", 7, auto=True, memory_bytes=30)
     (wave,) = (wave for wave in pack([*sides, auto], 100, 8) if auto in wave)
     assert "suite0/stock-k2" in [side.label for side in wave]
+
+
+def test_two_autos_of_a_shape_never_start_together():
+    suite = rivals([1])[0].suite
+    autos = [Side(suite, "ours", 7, True, variant, memory_bytes=1) for variant in ("all", "low")]
+    assert sorted(map(len, pack(autos, 100, 8))) == [1, 1]
 
 
 def test_an_engine_that_cannot_fit_is_named():

@@ -14,7 +14,10 @@ def pack(sides: Sequence[Side], memory_bytes: int, max_engines: int) -> list[lis
     """As few waves as can be found. Ours and tuned stock at one k share one wherever they fit."""
 
     def fits(group: Sequence[Side]) -> bool:
-        return len(group) <= max_engines and _bytes(group) <= memory_bytes
+        # `auto` times its rounds as it starts, and so would time a twin that does the same.
+        timers = [side.suite.name for side in group if side.auto and side.suite.synthetic]
+        alone = len(timers) == len(set(timers))
+        return alone and len(group) <= max_engines and _bytes(group) <= memory_bytes
 
     def split(group: list[Side], keys: Sequence[Callable[[Side], Hashable]]) -> list[list[Side]]:
         """Split by the first key, and by the next wherever a part is still too large."""
