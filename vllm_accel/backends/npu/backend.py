@@ -15,9 +15,6 @@ from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphRe
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
 
 class NpuBackend(DeviceBackend):
     # Each graph takes one of the device's 2,048 streams. The rest are left for torch_npu's
