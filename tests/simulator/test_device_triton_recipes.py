@@ -37,7 +37,8 @@ def test_operations_repeat_for_new_values_and_not_for_new_constants(monkeypatch,
     def results():
         torch.manual_seed(0)
         outputs = torch.zeros(6, ROWS * 8, device="npu")
-        for limit, constant in enumerate((3, 3, 3.0, 0.0, -0.0, 3)):
+        # 127 - x wraps around in int8, and 127.0 - x does not.
+        for limit, constant in enumerate((127, 127, 127.0, 3, 0.0, 127)):
             x, y = (9 * torch.randn(2, 8)).unbind()
             mixed[(1,)](x.to(left).npu(), y.to(right).npu(), outputs[limit], limit + 2, constant)
         return outputs.cpu().view(torch.int32)

@@ -63,6 +63,7 @@ class _Recipe:
         self._slots: list[Any] = []
         # (the builder's method, its arguments, and the slots that replace some of them)
         self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], list[tuple[int, int]]]] = []
+        self._result: tuple[int | None, TensorHandle, tl.dtype]
 
     def note(self, builtin: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tl.tensor:
         args = tuple(map(self._take, args))
