@@ -63,7 +63,6 @@ class _Recipe:
         self._slots: list[Any] = []
         # (the builder's method, its arguments, and the slots that replace some of them)
         self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], list[tuple[int, int]]]] = []
-        self._result: tuple[int | None, TensorHandle, tl.dtype]
 
     def note(self, builtin: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tl.tensor:
         args = tuple(map(self._take, args))
@@ -83,8 +82,8 @@ class _Recipe:
             for position, slot in places:
                 args[position] = slots[slot]
             slots.append(method(*args))
-        slot, constant, type_ = self._result
-        return tl.tensor(constant.clone() if slot is None else slots[slot], type_)
+        last, constant, type_ = self._result
+        return tl.tensor(constant.clone() if last is None else slots[last], type_)
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(interpreter_builder, name)
