@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from vllm_accel.bench.server_engine import free_port
 from vllm_accel.simulator import environment
 
 ROOT = Path(__file__).parents[2]
@@ -107,8 +107,7 @@ def test_the_documented_commands_serve_a_request(source, activated, tmp_path, pa
     run("bash", "-ec", install, cwd=tmp_path, **activated)
     shutil.rmtree(source)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     serve = f"{documented('vllm-accel simulate -- python').strip()} --host 127.0.0.1 --port {port}"
     variables = PLAIN | activated | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     log = tmp_path / "server.log"

@@ -54,7 +54,7 @@ class ServerEngine(Engine):
     def launch(self) -> None:
         # By load and category: microseconds, tokens, drafts and accepted drafts.
         self._totals: dict[int, dict[str, Counter[str]]] = {}
-        port = _free_port()
+        port = free_port()
         self._client = httpx.Client(
             base_url=f"http://{_HOST}:{port}",
             timeout=self.settings.timeout,
@@ -168,7 +168,7 @@ def _acceptance(totals: Counter[str]) -> float:
     return 1 + totals["accepted"] / max(totals["drafts"], 1)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     for port in _PORTS:
         with socket.socket() as probe, suppress(OSError):
             probe.bind((_HOST, port))

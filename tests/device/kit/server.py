@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.device.kit.engine import START_PATIENCE_S
+from vllm_accel.bench.server_engine import free_port
 
 ROOT = Path(__file__).parents[3]
 # `warn` keeps the server alive, so that one run lists every kernel that compiles late.
@@ -41,8 +41,7 @@ class Server:
         self.device, self.log, self.model, self.limits = device, log, str(model), limits
         self.block_size = 128 if device.kind == "npu" else 64
         self.blocks = limits.cache_tokens // self.block_size
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         fresh = {"Connection": "close"}  # the server may drop an idle one just as it is reused
         self.http = httpx.Client(base_url=self.url, timeout=600, trust_env=False, headers=fresh)

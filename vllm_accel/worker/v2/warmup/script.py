@@ -90,11 +90,13 @@ def _recurrent_state(runner: GPUModelRunner) -> Iterator[Scene]:
         return
     short = runner.decode_query_len + 1
     for depth in sorted({0, *draft_depths(runner.vllm_config)}):
-        yield Scene((depth, 0), prompt=short)
+        yield Scene((depth,), prompt=short)
+        yield Scene((depth, 0))
     # A prompt that passes a block's edge saves its state there for the prefix cache.
     block = runner.cache_config.block_size
+    hashed = min(block, runner.cache_config.hash_block_size or block)
     for beside in sorted({(), (0,), (runner.num_speculative_steps,)}):
-        yield Scene(beside, prompt=block + short, cached=block)
+        yield Scene(beside, prompt=hashed + short, cached=2 * block - hashed)
 
 
 def _logprobs(runner: GPUModelRunner) -> None:
