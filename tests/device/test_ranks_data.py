@@ -15,6 +15,9 @@ from tests.device.kit.records import Ask, prompt
 
 pytestmark = pytest.mark.devices(2)
 ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"data_parallel_size": 2, "enable_expert_parallel": True}
+# So a lone request is padded for the target and not for the drafter, and so is an idle rank.
+WIDE_ONLY = {"decode_cudagraph_capture_request_sizes": [2]}
+ARGUMENTS["compilation_config"] = FEW_GRAPHS["compilation_config"] | WIDE_ONLY
 # The ranks run dummy batches until they next compare notes, and that is every 16 steps by default.
 DENSE = hybrid_setup(k=5, auto=True, dp_sync_interval=4, **ARGUMENTS)
 SETUP = replace(

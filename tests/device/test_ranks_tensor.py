@@ -45,11 +45,11 @@ def test_each_rank_has_its_own_device_and_part_of_the_head(engine):
 
 @scenarios.both_paths
 def test_text_and_drafts_as_the_depth_changes_and_slots_are_reused(engine, path, steady):
-    script = [3, 3, 3, 0, 0, 2, 2, 1, 1, 3, 3, 3]
+    script = [3, 3, 0, 0, 2, 2, 1, 1, 3, 3, 3, 3]
     asks = [
         Ask(prompt(7), ENDLESS, abort=len(script)),
         Ask(prompt(4), 5),
-        Ask(prompt(3), 6, start=5, sampling=SETTINGS[1] | {"seed": 0}),
+        Ask(prompt(3), 4, start=8, sampling=SETTINGS[1] | {"seed": 0}),
     ]
     run = engine.check(asks, partial(conditions.scripted_depths, script), *path, steady=steady)
     assert {step.depth for step in run.steps if step.steady} == {0, 1, 2, 3}

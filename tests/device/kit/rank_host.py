@@ -28,6 +28,8 @@ SHORT_BLOCKS = {"block_size": 128, "max_model_len": 400} if control.is_active() 
 
 def rank_environment():
     settings = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # torch's store would ask the name server what its own loopback address is called.
+    settings["RES_OPTIONS"] = "attempts:0"
     # A simulated device survives a fork, and that saves each process its imports.
     return settings | ({"VLLM_WORKER_MULTIPROC_METHOD": "fork"} if control.is_active() else {})
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from tests.device.kit.models import Models
 from tests.device.kit.rank_host import rank_environment
 from tests.device.kit.records import Ask, Reply, Run, prompt
 from tests.device.kit.server import Server
+from vllm_accel.bench.server_engine import free_port
 
 # With every other one visible, a rank that ignored the list would take the wrong device.
 SIMULATED_HOST = {"VLLM_ACCEL_SIM_DEVICES": "8", "ASCEND_RT_VISIBLE_DEVICES": "1,3,5,7"}
@@ -34,8 +34,7 @@ class RanksServer(Server):
         self._chunk = arguments["max_num_batched_tokens"]
         self.engines = arguments.get("data_parallel_size", 1)
         self.environment = rank_environment() | (SIMULATED_HOST if device.simulated else {})
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=RUN_PATIENCE_S, trust_env=False)
         arguments |= {"device": device.kind, "host": "127.0.0.1", "port": port}
@@ -49,7 +48,7 @@ class RanksServer(Server):
         self.models = Models(self.setup.recipe)
         self.models.save(self._folder)
         self.stack.enter_context(self.running(**self.environment))
-        self.block_size = self.call("watch_block_size")
+        self.block_size = int(self.call("watch_block_size"))
 
     def stop(self):
         self.stack.close()
@@ -122,14 +121,20 @@ class RanksServer(Server):
                     reply.finish_reason = choice["finish_reason"]
                     yield
 
-    def kill_the_last_rank_mid_reply(self):
-        """The reply must break off, and every process end. Returns what was logged meanwhile."""
+    def kill_the_last_rank_mid_reply(self, others_hang=False):
+        """The reply must break off, and every process end. Returns what was logged meanwhile.
+
+        The simulator tells the other ranks at once. On a chip they may wait for half an hour,
+        and `others_hang` stops them to the same effect.
+        """
         ranks = self.check([Ask(prompt(4), 12)]).notes["ranks"]
         workers = [psutil.Process(seen.pid) for seen in ranks]
         others, before = self.process.children(recursive=True), len(self.logged())
         reply = Reply(Ask(prompt(4), self.max_model_len - 4))
         chunks = self._stream(reply, "ask0", 0)
         next(chunks), next(chunks)
+        for worker in workers[:-1] if others_hang else ():
+            worker.suspend()
         workers[-1].kill()
         with suppress(AssertionError, httpx.RemoteProtocolError, httpx.ReadError):
             list(chunks)

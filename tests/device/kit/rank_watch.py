@@ -87,7 +87,10 @@ class _Rank:
         self._stack.enter_context(self._watcher.watching())
 
     def finish(self):
+        from vllm.distributed import get_tp_group
+
         self._stack.close()
+        assert get_tp_group().device == self._worker.device
         worker, run, before, after = self._worker, self._run, self._before, self.report()
         run.fallbacks = Counter(after["fallbacks"]) - Counter(before["fallbacks"])
         run.host_waits = after["host_waits"] - before["host_waits"]

@@ -24,6 +24,8 @@ from vllm_accel.observability.startup import note_downgrade
 
 
 class AccelWorker(Worker):
+    local_rank: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         relay.send_logged_errors()
         self.backend = current_backend()
