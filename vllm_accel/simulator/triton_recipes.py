@@ -12,10 +12,14 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder, interp
 
 # These do nothing but call the builder, in a way that the values of tensors cannot change.
 _ARITHMETIC = "add sub mul truediv floordiv mod and or xor lshift rshift"
-REPEATABLE = {
+_BINARY = {
     *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
-    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__neg__", "__invert__"),
-    *("__getitem__", "to", "cast", "load", "store", "where", "minimum", "maximum", "full"),
+    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__getitem__"),
+}
+REPEATABLE = {
+    *_BINARY,
+    *("__neg__", "__invert__", "to", "cast", "load", "store", "where", "minimum", "maximum"),
+    *("full", "arange", "exp", "log"),
 }
 _CONSTANTS = (int, bool, str, type(None), float, slice, tl.dtype)
 
@@ -40,7 +44,17 @@ def repeating(builtin: Callable[..., Any]) -> Callable[..., Any]:
         recipes[frozen] = recipe
         return result
 
-    return call
+    def call_operator(left: tl.tensor, right: Any, _semantic: object = None) -> Any:
+        """Most calls are of this kind, which is quicker to describe."""
+        if interpreter_semantic.builder is interpreter_builder:
+            if type(right) is tl.tensor:
+                if recipe := recipes.get((left.type.name, right.type.name)):
+                    return recipe.repeat([left.handle, right.handle])
+            elif recipe := recipes.get((left.type.name, _describe(right))):
+                return recipe.repeat([left.handle])
+        return call(left, right)
+
+    return call_operator if builtin.__name__ in _BINARY else call
 
 
 def _describe(value: Any) -> str:

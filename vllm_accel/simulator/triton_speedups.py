@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from vllm_accel.simulator import triton_recipes
+from vllm_accel.simulator import triton_arrays, triton_recipes
 
 _stock_numpy_dtype = interpreter._get_np_dtype
 _stock_tensor_init = tl.tensor.__init__
@@ -31,7 +31,9 @@ def install() -> None:
     interpreter.InterpretedFunction.__call__ = _call_device_function
     interpreter._get_np_dtype = _numpy_dtype
     interpreter._patch_attr = _bind_builtin
+    triton_arrays.install()
     TensorHandle.__init__ = _init_handle
+    TensorHandle.attr = {}  # hints for the compiler, which nothing reads
     tl.tensor.__init__ = _init_tensor
     tl.block_type.__init__ = _init_block_type
     tl.random.philox_impl = _philox
@@ -68,7 +70,8 @@ def _numpy_dtype(dtype: tl.dtype) -> np.dtype:
 
 def _init_handle(handle: TensorHandle, data: np.ndarray, dtype: tl.dtype) -> None:
     """Without the interpreter's check of its own item sizes."""
-    handle.data, handle.dtype, handle.attr = data, dtype, {}
+    handle.data = data
+    handle.dtype = dtype
 
 
 def _init_tensor(tensor: tl.tensor, handle: TensorHandle, type: tl.dtype) -> None:

@@ -1,0 +1,58 @@
+"""The interpreter's commonest array operations, without NumPy's Python-level helpers.
+
+Blocks are small, so `np.full` or `np.broadcast_to` takes longer to start than to run.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def install() -> None:
+    InterpreterBuilder.create_broadcast = _broadcast
+    InterpreterBuilder.create_expand_dims = _expand_dims
+    InterpreterBuilder.create_load = _load
+    InterpreterBuilder.create_splat = _splat
+    InterpreterBuilder.create_store = _store
+
+
+def _broadcast(_builder: Any, block: TensorHandle, shape: Any) -> TensorHandle:
+    data = np.empty(shape, block.data.dtype)
+    data[...] = block.data
+    return TensorHandle(data, block.dtype.scalar)
+
+
+def _splat(_builder: Any, block_type: tl.block_type, scalar: TensorHandle) -> TensorHandle:
+    data = np.empty(block_type.shape, interpreter._get_np_dtype(scalar.dtype))
+    data[...] = scalar.data
+    return TensorHandle(data, scalar.dtype.scalar)
+
+
+def _expand_dims(_builder: Any, block: TensorHandle, axis: int) -> TensorHandle:
+    shape = block.data.shape
+    return TensorHandle(block.data.reshape(*shape[:axis], 1, *shape[axis:]), block.dtype.scalar)
+
+
+@functools.cache
+def _everywhere(shape: tuple[int, ...]) -> TensorHandle:
+    return TensorHandle(np.ones(shape, bool), tl.int1)
+
+
+@functools.cache
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.zeros(shape, dtype)
+
+
+def _load(_builder: Any, pointers: TensorHandle, *_hints: object) -> TensorHandle:
+    element, shape = pointers.get_element_ty(), pointers.data.shape
+    dtype = interpreter._get_np_dtype(element)
+    mask, unused = _everywhere(shape).data, _zeros(shape, dtype)
+    return TensorHandle(interpreter._interpreter.load(pointers.data, mask, unused, dtype), element)
+
+
+def _store(builder: Any, pointers: TensorHandle, value: TensorHandle, *_hints: object) -> None:
+    builder.create_masked_store(pointers, value, _everywhere(pointers.data.shape), None, None)
