@@ -53,7 +53,7 @@ def sampling_launches(device):
 
 
 def test_sampling_lowers_at_real_vocabulary_sizes(sampling_launches):
-    assert_all_lower(sampling_launches)
+    assert_all_lower(sampling_launches, load_masks=True)
 
 
 def test_that_check_reaches_each_of_our_kernels(sampling_launches):
@@ -94,6 +94,7 @@ def test_the_check_fails_each_kernel_that_we_replace(device, stock):
     """When one of these starts to lower, its replacement can go."""
     expected = {
         "_apply_grammar_bitmask_kernel": "loses its mask",
+        "_bias_kernel": "a load loses its mask",
         "_compact_sampling_mask_kernel": "ub overflow",
         "_fill_logprob_token_ids_kernel": "triton-adapter",
         "_num_nans_kernel": "NoneType",
@@ -107,6 +108,6 @@ def test_the_check_fails_each_kernel_that_we_replace(device, stock):
         sample_every_way(VOCAB_SIZES[0], torch.bfloat16, device)
         by_name = {launch["name"]: launch for launch in launches}
         by_name["_penalties_kernel"]["args"]["BLOCK_SIZE"] = ["const", 8192]
-        reasons = lower([by_name[name] for name in expected])
+        reasons = lower([by_name[name] for name in expected], load_masks=True)
     for (name, symptom), why in zip(expected.items(), reasons, strict=True):
         assert symptom in str(why), name

@@ -8,7 +8,7 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.metrics.logits import get_num_nans
-from vllm.v1.worker.gpu.sample import logprob, thinking_budget
+from vllm.v1.worker.gpu.sample import logit_bias, logprob, thinking_budget
 from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
@@ -53,6 +53,27 @@ def test_top_k_top_p_in_a_graph(device, monkeypatch, use_k, use_p):
         kept = survivors(row, row_k, row_p)
         assert filtered.isfinite().nonzero().flatten().tolist() == kept
         assert torch.equal(filtered[kept], row[kept])
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_biases_and_token_lists_match_vllm(device, ints, stock, restores):
+    # Slots: nothing but stale lists; allowed; biased; too soon to stop; all three; only stops left.
+    lists = ints([[7, 3, 9, 1]] * 6)
+    arguments = (
+        ints([0, 1, 2, 3, 3, 4, 5]),
+        ints([0, 0, 0, 3, 4, 0, 0]).long(),
+        *(ints([0, 2, 0, 0, 4, 1]), lists),
+        *(ints([0, 0, 3, 0, 2, 0]), lists, torch.randn(6, 4).to(device)),
+        *(ints([5] * 6), ints([0, 0, 0, 2, 1, 2]), ints([1] * 6), lists),
+        restores,
+    )
+    source = torch.randn(7, 40)
+    ours, theirs = source.to(device), source.to(device)
+    logit_bias.apply_logit_bias(ours, *arguments)
+    with stock():
+        logit_bias.apply_logit_bias(theirs, *arguments)
+    assert torch.equal(ours.cpu(), theirs.cpu())
+    assert ours.cpu().isfinite().sum(1).tolist() == [40, 2, 40, 38, 40, 3, int(restores)]
 
 
 def test_a_grammar_masks_only_its_own_rows(device, ints):
