@@ -26,6 +26,7 @@ SETUP = replace(
     speculation=rank_lean.LEAN,
     on_cuda={"moe_backend": "triton"},
     steady=MANAGERS,
+    warm_up=True,
 )
 DEPTH = 3
 BESIDE_A_PROMPT = PIECEWISE | {"draft_decode": "full"}
@@ -65,7 +66,10 @@ def test_a_decoding_rank_follows_the_others_prompt_and_wider_batch(engine):
 
 @contextmanager
 def no_decode_graphs(host):
-    """As for a batch beyond the widest of them."""
+    """As for a batch beyond the widest of them.
+
+    Ranks may enter this a step apart. That does no harm, as both kinds of graph have 8 tokens.
+    """
     with (
         patch.object(host.runner.cudagraph_manager, "_decode_descs", {}),
         patch.object(host.runner.speculator.prefill_cudagraph_manager, "_decode_descs", {}),

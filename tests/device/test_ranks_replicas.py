@@ -13,7 +13,13 @@ from tests.device.kit.targets import Recipe
 
 pytestmark = [pytest.mark.devices(2), pytest.mark.extended]
 SETUP = Setup(Recipe("llama", "eagle"), k=3, arguments=FEW_GRAPHS | {"data_parallel_size": 2})
-ENGINE = RanksServer
+
+
+class ENGINE(RanksServer):
+    def start(self):
+        """The other simulated servers fork their ranks. This one starts them as an NPU does."""
+        self.environment.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
+        super().start()
 
 
 def test_each_keeps_its_round_graph_while_the_other_reads_a_prompt(engine):

@@ -19,7 +19,12 @@ from tests.device.kit.targets import VOCAB_SIZE
 pytestmark = pytest.mark.devices(2)
 ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"tensor_parallel_size": 2, "worker_cls": rank_lean.WORKER}
 WHOLE = hybrid_setup(k=3, auto=True, **ARGUMENTS)
-SETUP = replace(WHOLE, recipe=replace(WHOLE.recipe, recurrent_layers=1), speculation=rank_lean.LEAN)
+SETUP = replace(
+    WHOLE,
+    recipe=replace(WHOLE.recipe, recurrent_layers=1),
+    speculation=rank_lean.LEAN,
+    warm_up=True,
+)
 
 
 class ENGINE(TensorParallelEngine):
