@@ -79,7 +79,8 @@ test-simulated: setup
 	$(MAKE) lowering
 
 RECORD := VLLM_ACCEL_SIM_TRITON_LOG=$(LAUNCHES)
-LOWER := VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend
+# With more processes than cores, torch's threads would spin while they wait for each other.
+test-host simulated-engines simulated-parts test-extended: export OMP_NUM_THREADS := 1
 
 no-launches: .venv/.ready
 	mkdir -p build && rm -f $(LAUNCHES)
@@ -87,16 +88,17 @@ no-launches: .venv/.ready
 simulated-engines: no-launches
 	$(RECORD) $(MAKE) --no-print-directory test-device DEVICE=simulator
 
-simulated-parts: no-launches
+simulated-parts: setup no-launches
 	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
 	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)
+	$(SIMULATE) $(PYTEST) tests/ascend $(QUICK) -k "not engines_launched"
 
 lowering: setup
-	$(LOWER) $(QUICK) -n 2 --dist loadfile
+	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched
 
 test-extended: setup no-launches
 	$(RECORD) $(SIMULATE_TWO) $(PYTEST) -m extended --device simulator $(SIDE_BY_SIDE) -n 2
-	$(LOWER) -k engines_launched
+	$(MAKE) lowering
 
 # How many engines run side by side. They start on the CPU, and a GPU has room for all.
 JOBS_cuda := auto

@@ -62,7 +62,7 @@ def test_that_check_reaches_each_of_our_kernels(sampling_launches):
     assert ours and ours <= {launch["name"] for launch in sampling_launches}
 
 
-def test_all_that_the_engines_launched_lowers(sampling_launches):
+def test_all_that_the_engines_launched_lowers(device):
     if not (log := os.environ.get("VLLM_ACCEL_ENGINE_LAUNCHES")):
         pytest.skip("`make test` records the launches, and sets VLLM_ACCEL_ENGINE_LAUNCHES")
     launches = [json.loads(line) for line in sorted(set(Path(log).read_text().splitlines()))]
@@ -71,7 +71,7 @@ def test_all_that_the_engines_launched_lowers(sampling_launches):
     modules = " ".join({launch["module"] for launch in launches})
     for part in ("block_table", "input_batch", "speculator", "round.kernels"):
         assert part in modules, f"no engine in {log} launched a kernel of {part}"
-    assert_all_lower([launch for launch in launches if launch not in sampling_launches])
+    assert_all_lower(launches)
 
 
 def test_a_grid_may_exceed_the_devices_limit(device):
