@@ -24,6 +24,11 @@ MAX_MODEL_LEN = 262_144
 MAX_NUM_SEQS = 4096
 
 
+def _variables(**refused: str) -> str:
+    """Those of these environment variables that have the refused value."""
+    return join(os.getenv(name) == value and f"{name}={value}" for name, value in refused.items())
+
+
 def _other_block_size(config: "VllmConfig") -> str:
     """A hybrid's blocks grow until one holds a recurrent state. Attention splits them again."""
     size = config.cache_config.block_size
@@ -36,12 +41,11 @@ def _other_recurrent_kernels(config: "VllmConfig") -> str:
     if not config.model_config.is_hybrid:
         return ""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    settings = (("VLLM_SSM_CONV_STATE_LAYOUT", "DS"), ("VLLM_GDN_DECODE_KERNEL", "cuda"))
     given = flags(
         gdn_prefill_backend=extra.get("gdn_prefill_backend", "auto") not in ("auto", "triton"),
         use_replayssm=config.cache_config.use_replayssm,
     )
-    return join([given, *(os.getenv(name) == v and f"{name}={v}" for name, v in settings)])
+    return join([given, _variables(VLLM_SSM_CONV_STATE_LAYOUT="DS", VLLM_GDN_DECODE_KERNEL="cuda")])
 
 
 def _other_vision_kernels(config: "VllmConfig") -> str:
@@ -99,8 +103,7 @@ def _batch_invariant() -> str:
 
 
 def _blocks_capture() -> str:
-    settings = (("TASK_QUEUE_ENABLE", "2"), ("ASCEND_LAUNCH_BLOCKING", "1"))
-    return join(os.getenv(name) == value and f"{name}={value}" for name, value in settings)
+    return _variables(TASK_QUEUE_ENABLE="2", ASCEND_LAUNCH_BLOCKING="1")
 
 
 _OTHER_SPLIT = "Use --tensor-parallel-size or --data-parallel-size."
