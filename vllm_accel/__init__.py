@@ -4,7 +4,7 @@
 def register() -> str | None:
     """The `vllm.platform_plugins` entry point: our platform's class name, or None to stay out."""
     from vllm_accel.platform.failed import fail
-    from vllm_accel.selection import select_platform
+    from vllm_accel.platform.selection import select_platform
 
     try:
         return select_platform()

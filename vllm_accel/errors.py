@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 
 class AccelError(RuntimeError):
-    """A set-up that cannot work. The message names the cause and the cure."""
+    """A set-up that cannot work. The message names the cause and the hint."""
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:

@@ -9,13 +9,17 @@ from tests.ascend.test_lowering import assert_all_lower, recording
 
 def test_the_lean_kernels_lower(device):
     from vllm_accel.worker.v2.spec_decode.lean.advance import advance
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import BLOCK, elect, nominate
-    from vllm_accel.worker.v2.spec_decode.lean.own_tokens import OwnTokens
+    from vllm_accel.worker.v2.spec_decode.lean.kernels import (
+        BLOCK,
+        argmax_candidates,
+        top_candidates,
+    )
+    from vllm_accel.worker.v2.spec_decode.lean.request_vocab import RequestVocab
 
     def zeros(*shape, dtype=torch.int32):
         return torch.zeros(shape, dtype=dtype, device=device)
 
-    ints, longs, own = zeros(2), zeros(2, dtype=torch.int64), OwnTokens(2, 248_320, device)
+    ints, longs, own = zeros(2), zeros(2, dtype=torch.int64), RequestVocab(2, 248_320, device)
     with recording() as launches:
         own.note(longs, ints, ints, longs, recent=8)
         for width, blocks, table, dtype in (
@@ -24,8 +28,10 @@ def test_the_lean_kernels_lower(device):
             (8192, 31, own.table, torch.bfloat16),  # the widest model, and Qwen3.5's vocabulary
         ):
             hidden, rough = zeros(2, width, dtype=dtype), zeros(2, blocks * BLOCK, dtype=dtype)
-            nominees = nominate(rough, zeros(blocks, BLOCK), ints, hidden, hidden, longs, table)
-            elect(nominees)
+            candidates = top_candidates(
+                rough, zeros(blocks, BLOCK), ints, hidden, hidden, longs, table
+            )
+            argmax_candidates(candidates)
             speculator = SimpleNamespace(
                 input_buffers=SimpleNamespace(input_ids=ints, positions=longs, seq_lens=ints),
                 block_tables=SimpleNamespace(
@@ -38,6 +44,6 @@ def test_the_lean_kernels_lower(device):
                 hidden_states=hidden,
                 max_model_len_gpu=zeros(),
             )
-            advance(speculator, 0, 2, nominees, hidden)
+            advance(speculator, 0, 2, candidates, hidden)
     assert len({launch["name"] for launch in launches}) == 4
     assert_all_lower(launches)

@@ -14,8 +14,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from vllm_accel import compat
 from vllm_accel.backends.base import current_backend
+from vllm_accel.compat import npu as npu_compat
 from vllm_accel.errors import AccelError
 
 npu = pytest.importorskip("torch_npu").npu
@@ -145,8 +145,8 @@ def test_padded_pages_are_refused():
 def test_finalizers_run_while_process_groups_exist(tmp_path):
     script = f"""
 import weakref, torch, torch_npu
-from vllm_accel import compat
-compat.finalize_before_torch_npu_exits()
+from vllm_accel.compat import npu as npu_compat
+npu_compat.finalize_before_torch_npu_exits()
 torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", world_size=1, rank=0)
 weakref.finalize(torch, lambda: print("groups exist:", torch.distributed.is_initialized()))
 """
@@ -162,7 +162,11 @@ def test_vllms_triton_imports_work_over_triton_ascend():
     source = Path(vllm.triton_utils.__file__).read_text()
     imports = re.findall(r"^\s*((?:from|import) triton\b.*)", source, re.MULTILINE)
     assert any("gluon" in line for line in imports)
-    script = ["from vllm_accel import compat", "compat.stand_in_for_gluon()", *imports]
+    script = [
+        "from vllm_accel.compat import npu as npu_compat",
+        "npu_compat.stand_in_for_gluon()",
+        *imports,
+    ]
     # A bare environment keeps the simulator, which needs torch, out of that process.
-    environment = {"PYTHONPATH": str(Path(compat.__file__).parents[1])}
+    environment = {"PYTHONPATH": str(Path(npu_compat.__file__).parents[2])}
     subprocess.run([ASCEND_PYTHON, "-c", "\n".join(script)], env=environment, check=True)

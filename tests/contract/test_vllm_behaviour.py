@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
-from vllm_accel import compat
+from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.worker.v2 import managers
 from vllm_accel.worker.v2.round.support import NUM_BUILT_IN_PROCESSORS
@@ -86,7 +86,7 @@ def test_the_top_k_scratch_buffers_are_where_the_round_graph_holds_them():
 
 def test_the_gated_delta_net_builder_uploads_through_the_name_we_patch():
     assert "async_tensor_h2d" in gdn_attn.GDNAttentionMetadataBuilder.build.__code__.co_names
-    with compat.capturable_gdn_metadata():
+    with worker_compat.capturable_gdn_metadata():
         assert gdn_attn.async_tensor_h2d(torch.tensor([True]), device="meta").is_meta
         with pytest.raises(AssertionError, match="uniform"):
             gdn_attn.async_tensor_h2d(torch.tensor([True, False]), device="meta")
@@ -115,7 +115,7 @@ def test_a_draft_layer_does_not_cost_the_target_its_full_graphs():
         return attn_utils.get_attn_cg_support(groups, TARGET_CONFIG).min_cg_support
 
     assert judged() == AttentionCGSupport.NEVER
-    with compat.graph_support_ignoring({"draft"}):
+    with worker_compat.graph_support_ignoring({"draft"}):
         assert judged() == AttentionCGSupport.UNIFORM_BATCH
 
 
@@ -135,6 +135,6 @@ def test_the_drafter_is_judged_by_its_own_shapes(query_heads, enforce_eager, mod
         attn_groups=[[group("draft", 40)]],
         draft_attn_layer_names={"draft"},
     )
-    with compat.graph_support_ignoring({"draft"}):
+    with worker_compat.graph_support_ignoring({"draft"}):
         chosen = AccelSpeculator._graph_modes(drafter, CUDAGraphMode.FULL_AND_PIECEWISE)
     assert tuple(mode.name for mode in chosen) == modes

@@ -3,7 +3,7 @@
 import ast
 from importlib.metadata import distribution
 
-from vllm_accel import compat
+from vllm_accel.compat import worker as worker_compat
 
 
 def kernel_parameters(module):
@@ -21,7 +21,7 @@ def kernel_parameters(module):
 def test_every_module_and_name_meets_a_kernel():
     """A rename in vLLM would bring the late compiles back."""
     listed, met = set(), set()
-    for module, names in compat._BATCH_PARAMETERS.items():
+    for module, names in worker_compat._BATCH_PARAMETERS.items():
         found = kernel_parameters(module) & set(names.split())
         assert found, module
         listed, met = listed | set(names.split()), met | found

@@ -38,9 +38,10 @@ def matmul(where):
 @pytest.fixture
 def heads(where, monkeypatch):
     """The module, with a tiny vocabulary counting as large: a core of 300 in three blocks."""
-    from vllm_accel.worker.v2.spec_decode.lean import head, kernels
+    from vllm_accel.worker.v2.spec_decode.lean import kernels
+    from vllm_accel.worker.v2.spec_decode.lean import lm_head as head
 
-    monkeypatch.setattr(head, "MIN_CORE", 300)
+    monkeypatch.setattr(head, "MIN_FREQUENT_VOCAB", 300)
     monkeypatch.setattr(kernels, "BLOCK", 128)
     return head
 
@@ -178,7 +179,7 @@ def some_tokens(count):
 def test_a_head_is_left_alone_if_its_logits_are_more_than_a_matmul(where, matmul, heads, rows):
     drafter = Drafter(normal(where, rows, WIDTH) / 16, some_tokens(rows))
     plain = drafter.compute_logits
-    assert heads.head_refusal(drafter, WIDTH, VOCAB_SIZE, matmul) is None
+    assert heads.unsupported_reason(drafter, WIDTH, VOCAB_SIZE, matmul) is None
     for compute_logits in (
         lambda x: plain(nn.functional.rms_norm(x.cpu(), [WIDTH])),
         lambda x: plain(x) + torch.randn(VOCAB_SIZE) / 10,
@@ -188,7 +189,7 @@ def test_a_head_is_left_alone_if_its_logits_are_more_than_a_matmul(where, matmul
         lambda x: plain(x)[:, :-8],
     ):
         drafter.compute_logits = compute_logits
-        assert "more than" in heads.head_refusal(drafter, WIDTH, VOCAB_SIZE, matmul)
+        assert "more than" in heads.unsupported_reason(drafter, WIDTH, VOCAB_SIZE, matmul)
 
 
 def together(heads, calls):
@@ -222,7 +223,7 @@ def test_the_sampling_head_gives_every_logit(where, matmul, heads, rows, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("rows", [VOCAB_SIZE, 800, 300])
 def test_the_greedy_head_finds_any_active_token_and_no_other(where, matmul, heads, rows, ranks):
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import elect
+    from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
 
     weight, tokens = normal(where, rows, WIDTH), some_tokens(rows)
     token_of = list(range(rows)) if tokens is None else tokens.tolist()
@@ -232,16 +233,16 @@ def test_the_greedy_head_finds_any_active_token_and_no_other(where, matmul, head
     high_ids_first = -np.arange(VOCAB_SIZE)
     ours = [heads.GreedyHead(shard, matmul, 3, lambda: high_ids_first) for shard in shards]
     for head in ours:
-        if head.own:
-            head.own.add_request(1, token_of[10:40])
-            head.own.add_request(2, token_of[:1])
+        if head.request_vocab:
+            head.request_vocab.add_request(1, token_of[10:40])
+            head.request_vocab.add_request(2, token_of[:1])
     # (slot, the row that the hidden state points at, whether it is active in a cut-down head)
     cases = [(0, rows - 1, True), (2, rows - 99, True), (1, 10, True), (1, 39, True)]
     cases += [(2, 0, True), (2, 10, False), (0, 0, False), (1, 40, False)]
     slots = torch.tensor([*(slot for slot, _, _ in cases), -1], device=where)
     hidden = torch.stack([*(weight[row] for _, row, _ in cases), weight[0] * torch.nan])
-    nominees = together(heads, [lambda h=h: h.nominate(hidden, slots) for h in ours])
-    *drafts, from_nan = elect(nominees).tolist()
+    candidates = together(heads, [lambda h=h: h.top_candidates(hidden, slots) for h in ours])
+    *drafts, from_nan = argmax_candidates(candidates).tolist()
     for draft, (_, row, active) in zip(drafts, cases, strict=True):
         assert (draft == token_of[row]) == (active or rows == 300) and draft in token_of
     assert from_nan in token_of
@@ -249,21 +250,23 @@ def test_the_greedy_head_finds_any_active_token_and_no_other(where, matmul, head
 
 def test_exact_scores_decide_between_blocks(where, matmul, heads):
     """Neighbours in rank that differ by less than rounding does."""
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import elect
+    from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
 
     weight = normal(where, 256, WIDTH)
     weight[1::2] = weight[::2] + normal(where, 128, WIDTH) / 50
     drafter, hidden = Drafter(weight), weight[:48:2].contiguous()
     head = heads.GreedyHead(heads.Shard(drafter, VOCAB_SIZE), matmul, 1, None)
-    drafts = elect(head.nominate(hidden, torch.zeros(24, dtype=torch.int64, device=where)))
+    drafts = argmax_candidates(
+        head.top_candidates(hidden, torch.zeros(24, dtype=torch.int64, device=where))
+    )
     assert torch.equal(drafts.cpu(), drafter.compute_logits(hidden).argmax(1))
 
 
 def test_own_tokens_are_a_ring_of_distinct_rare_tokens(where, monkeypatch):
-    from vllm_accel.worker.v2.spec_decode.lean import own_tokens
+    from vllm_accel.worker.v2.spec_decode.lean import request_vocab
 
-    monkeypatch.setattr(own_tokens, "CAPACITY", 8)
-    rng, own, rare = random.Random(0), own_tokens.OwnTokens(3, 40, where), np.arange(15, 35)
+    monkeypatch.setattr(request_vocab, "CAPACITY", 8)
+    rng, own, rare = random.Random(0), request_vocab.RequestVocab(3, 40, where), np.arange(15, 35)
     own.watch(rare, rare + 100)
     expected = {}
 
@@ -326,8 +329,8 @@ def test_advance_writes_what_vllms_kernels_write(where):
         return [part.tolist() for part in (s.draft_tokens, slots, *inputs)]
 
     ours, theirs, output = speculator(), speculator(), normal(where, 4, 4200)
-    nominees = tensor([[1, 5, 2, 200_001 + row, -1, 7] for row in range(4)], torch.float32)
-    advance(ours, 1, 1, nominees, output)
+    candidates = tensor([[1, 5, 2, 200_001 + row, -1, 7] for row in range(4)], torch.float32)
+    advance(ours, 1, 1, candidates, output)
     buffers, tokens = theirs.input_buffers, 200_001 + tensor(range(4))
     update_draft_inputs(
         tokens, tensor(1), output, theirs.draft_tokens, theirs.hidden_states, buffers,

@@ -9,7 +9,7 @@ from vllm import EngineArgs
 from vllm.model_executor.models import registry
 
 from tests.npu.configs import SHAPE
-from vllm_accel.doctor.rehearsal import _environment
+from vllm_accel.doctor.dry_run import _environment
 from vllm_accel.doctor.report import Report
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.failed import end_commands_with_one_line
@@ -96,7 +96,7 @@ def test_refusals_name_the_cure(examine, flags, speculation, message):
     ("settings", "message"), [([1], "takes a JSON object"), ({"lookup": True}, "names no drafter")]
 )
 def test_settings_that_name_nothing(settings, message):
-    from vllm_accel.platform.arguments import check_arguments
+    from vllm_accel.config.arguments import check_arguments
 
     with pytest.raises(AccelError, match=message):
         check_arguments(EngineArgs(speculative_config=settings))
@@ -110,7 +110,7 @@ def test_sizes_that_fit_no_decode_batch_are_named(examine):
 
 
 def test_the_limit_on_k_is_for_the_speculators_that_we_replace():
-    from vllm_accel.platform.arguments import REPLACED_SPECULATORS
+    from vllm_accel.config.arguments import REPLACED_SPECULATORS
     from vllm_accel.worker.v2.spec_decode.speculator import REPLACEMENTS
 
     assert {f"{c.__module__}.{c.__name__}" for c in REPLACEMENTS} == set(REPLACED_SPECULATORS)

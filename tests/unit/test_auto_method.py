@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig, Qwen3_5TextConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_accel.config import auto
+from vllm_accel.config.checkpoints import recognise_head
+from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.errors import AccelError
-from vllm_accel.options import SpeculationOptions, draft_depths
-from vllm_accel.scheduling import auto
-from vllm_accel.scheduling.checkpoints import recognise_head
 
 ALL_ON = SpeculationOptions(auto_depth=True, lean_drafter=True, lookup=True)
 

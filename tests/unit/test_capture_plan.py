@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_accel.compilation.plan import ACTIVATION_BUDGET_BYTES, Workload, plan_capture, size_grid
+from vllm_accel.config.options import MAX_VERIFIED_TOKENS
 from vllm_accel.errors import AccelError
-from vllm_accel.options import MAX_VERIFIED_TOKENS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 LLAMA_8B_BYTES = 2 * (3 * 14336 + 8 * 4096) + 32 * 32 * 128 * 4

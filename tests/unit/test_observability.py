@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 from vllm.config import CUDAGraphMode
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_accel import compat
+from vllm_accel.compat import front_end as front_end_compat
 from vllm_accel.observability import metrics, startup
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.coverage import CaptureCost, Coverage
@@ -82,7 +82,7 @@ def test_only_our_worker_is_asked_and_only_with_statistics_on(log_stats, worker,
     client, fetch = Mock(log_stats=log_stats), AsyncMock()
     client.vllm_config.parallel_config.worker_cls = worker
     with patch.object(AsyncLLM, "do_log_stats", AsyncLLM.do_log_stats):
-        compat.publish_with_log_stats(fetch, "ours")
+        front_end_compat.publish_with_log_stats(fetch, "ours")
         asyncio.run(AsyncLLM.do_log_stats(client))
     client.logger_manager.log.assert_called_once()
     assert fetch.await_count == fetches
@@ -128,12 +128,12 @@ def test_the_table_gives_each_downgrade_once_with_its_cure():
     assert level == logging.WARNING
     assert "target FULL 5 1-4 1-64 3 MiB 1.5 s" in lines
     assert "draft_decode eager 0 - - 0 MiB 0.0 s" in lines
-    for cause, cure in {
+    for cause, hint in {
         "target has no full graph for 5 to 8 requests": "--max-num-seqs",
         "draft_decode runs eagerly": "enforce_eager",
         "no round graph: attention backend FLASHINFER": "--attention-backend",
     }.items():
-        assert cure in lines[lines.index(f"downgrade: {cause}") + 1]
+        assert hint in lines[lines.index(f"downgrade: {cause}") + 1]
 
     level, lines = table(
         startup.Role("target", Coverage("FULL", 5, 8, 64), cost),

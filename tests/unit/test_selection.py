@@ -10,8 +10,9 @@ from unittest.mock import patch
 import pytest
 
 import vllm_accel
-from vllm_accel import compat, selection
+from vllm_accel.compat import version
 from vllm_accel.errors import AccelError
+from vllm_accel.platform import selection
 from vllm_accel.platform.failed import FailedPlatform
 
 VARIABLE = "VLLM_ACCEL_DEVICE"
@@ -66,7 +67,7 @@ def machine():
         patch.multiple(sys, argv=["app.py"], orig_argv=[]),
         patch.object(selection, "find_spec", lambda _name: m.torch_npu or None),
         patch.object(selection.ctypes, "CDLL", m.load_library),
-        patch.object(compat, "version", lambda _name: m.vllm_version),
+        patch.object(version, "version", lambda _name: m.vllm_version),
         patch.object(metadata, "entry_points", m.entry_points),
     ):
         os.environ.pop(VARIABLE, None)

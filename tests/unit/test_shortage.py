@@ -7,15 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_accel import relay
 from vllm_accel.backends.base import Capabilities
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.errors import AccelError
+from vllm_accel.platform import relay
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB"
 WORKER = """
 import logging, sys
-from vllm_accel import errors, relay
+from vllm_accel import errors
+from vllm_accel.platform import relay
 relay.send_logged_errors()
 for message in sys.argv[2:]:
     try:

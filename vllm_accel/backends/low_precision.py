@@ -21,7 +21,7 @@ class LowPrecisionMatmul(ABC):
 
     @staticmethod
     @abstractmethod
-    def refusal(inputs: int, dtype: torch.dtype) -> str | None:
+    def unsupported_reason(inputs: int, dtype: torch.dtype) -> str | None:
         """Why the kernel cannot take such a weight, if it cannot."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from typing import Any
 from vllm_accel.bench.process import ProcessGroup, cause_in
 from vllm_accel.bench.results import Cell, SideResult
 from vllm_accel.bench.sides import Side
-from vllm_accel.selection import DEVICE_VARIABLE
+from vllm_accel.platform.selection import DEVICE_VARIABLE
 
 _GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|round graphs) took (-?[\d.]+) GiB")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from vllm_accel.bench.memory import GIB
 from vllm_accel.bench.suites import PROMPT_TOKENS, Suite
-from vllm_accel.options import CEILING, HYBRID_CEILING
+from vllm_accel.config.options import CEILING, HYBRID_CEILING
 
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
 Role = Literal["default", "tuned", "ours"]

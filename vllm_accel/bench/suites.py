@@ -6,8 +6,8 @@ from pathlib import Path
 
 from vllm_accel.bench.memory import Config, Shape
 from vllm_accel.bench.prompts import Prompt
+from vllm_accel.config.heads import head_method
 from vllm_accel.errors import AccelError
-from vllm_accel.scheduling.heads import head_method
 
 DATA = Path(__file__).parent / "data"
 PAIR = "pair"

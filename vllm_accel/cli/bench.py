@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_accel.errors import AccelError
-from vllm_accel.selection import expected_device
+from vllm_accel.platform.selection import expected_device
 
 # Llama-3.1-8B with EAGLE-3, as reported in vLLM issue 20780.
 _ACCEPTANCE = "0.79,0.57,0.43,0.29,0.24,0.14,0.08"

@@ -2,8 +2,8 @@
 
 import argparse
 
+from vllm_accel.doctor.dry_run import dry_run
 from vllm_accel.doctor.installation import check_installation
-from vllm_accel.doctor.rehearsal import rehearse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     serve = [word for word in args.serve if word not in ("--", "--json")]
     if args.device is not None:
         serve += ["--device", args.device]
-    report = rehearse(serve)
+    report = dry_run(serve)
     report.checks[:0] = check_installation()
     print(report.as_json() if args.json or "--json" in args.serve else report.as_text())
     return 0 if report.ok else 1

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from vllm_accel.config.options import MAX_VERIFIED_TOKENS
 from vllm_accel.errors import AccelError
-from vllm_accel.options import MAX_VERIFIED_TOKENS
 
 # Graphs keep the activations of their widest batch for good. At this budget an 8B model
 # gets about 2,000 tokens, where a step is long enough to hide eager launches anyway. That

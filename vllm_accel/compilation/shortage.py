@@ -38,9 +38,9 @@ def shortage_explained(
                 f"processes on the device may hold some. {FEWER_GRAPHS}"
             ) from error
         if any(sign in said for sign in (*_NO_MEMORY, *device.no_memory_signs)):
-            cure = f"{_cache_setting(cache)}, or else " if cache else ""
+            hint = f"{_cache_setting(cache)}, or else " if cache else ""
             raise AccelError(
-                f"The device ran out of memory while {doing}. Lower {cure}{_SMALLER_BATCHES}."
+                f"The device ran out of memory while {doing}. Lower {hint}{_SMALLER_BATCHES}."
             ) from error
         raise
 

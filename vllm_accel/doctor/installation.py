@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
 
-from vllm_accel.compat import VLLM_SERIES, check_vllm_version
+from vllm_accel.compat.version import VLLM_SERIES, check_vllm_version
+from vllm_accel.config.vllm_ascend import ignored_variables
 from vllm_accel.doctor.report import Check
 from vllm_accel.errors import AccelError
-from vllm_accel.migration import ignored_variables
-from vllm_accel.selection import PLUGIN_NAME
+from vllm_accel.platform.selection import PLUGIN_NAME
 
 _PACKAGES = ("vllm-accel", "vllm", "torch", "torch-npu", "triton", "triton-ascend")
 _ASCEND_DRIVER = Path("/usr/local/Ascend/driver/version.info")
@@ -67,8 +67,8 @@ def _nvidia_driver() -> Check:
         if result.returncode == 0:
             return Check("NVIDIA driver", "ok", "; ".join(result.stdout.splitlines()))
         fault = (result.stdout + result.stderr).strip()
-    cure = "Reinstall the driver, or reboot if it has just been upgraded."
-    return Check("NVIDIA driver", "warning", f"nvidia-smi fails ({fault}). {cure}")
+    hint = "Reinstall the driver, or reboot if it has just been upgraded."
+    return Check("NVIDIA driver", "warning", f"nvidia-smi fails ({fault}). {hint}")
 
 
 def _ascend_software() -> Iterator[Check]:

@@ -12,10 +12,10 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_accel.backends.base import current_backend
 from vllm_accel.compilation.sizes import describe_workload, settled_plan
+from vllm_accel.config.options import SpeculationOptions, draft_depths
+from vllm_accel.config.vllm_ascend import ignored_keys
 from vllm_accel.doctor.report import Check, Plan, Report
 from vllm_accel.errors import AccelError
-from vllm_accel.migration import ignored_keys
-from vllm_accel.options import SpeculationOptions, draft_depths
 
 
 def add_plan(report: Report, serve_arguments: list[str]) -> None:

@@ -13,7 +13,7 @@ class Check:
     name: str
     # `note` is a fact that may be fine, such as a missing GPU on an NPU host.
     status: Literal["ok", "note", "warning", "error"]
-    message: str  # with the cure, where there is something to mend
+    message: str  # with the hint, where there is something to mend
 
 
 @dataclass(frozen=True)

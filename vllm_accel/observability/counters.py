@@ -4,10 +4,8 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from vllm.config import CUDAGraphMode
-from vllm.logger import init_logger
 
-# vLLM sets up handlers for its own namespace only.
-logger = init_logger("vllm.accel")
+from vllm_accel.logger import logger
 
 _MODE_NAMES = {
     CUDAGraphMode.FULL: "full",

@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import Counter
 
-from vllm_accel.observability.counters import logger
+from vllm_accel.logger import logger
 
 # Not "vllm:": vLLM unregisters such names.
 PREFIX = "vllm_accel:"

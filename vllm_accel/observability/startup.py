@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tabulate import tabulate
 from vllm.config import VllmConfig
 
-from vllm_accel.observability.counters import logger
+from vllm_accel.config.options import SpeculationOptions, draft_depths
+from vllm_accel.logger import logger
 from vllm_accel.observability.coverage import CaptureCost, Coverage
-from vllm_accel.options import SpeculationOptions, draft_depths
 
 _HEADERS = ("role", "mode", "graphs", "requests", "tokens", "memory", "capture")
 _WIDEN = (
@@ -23,10 +23,10 @@ _TURN_ON = (
 )
 OTHER_BACKEND = "Choose another --attention-backend, or attention_backend in --speculative-config."
 # By how the obstacle begins. Every other obstacle names a feature.
-_ROUND_CURES = {"graphs are off": _TURN_ON, "no full": _TURN_ON, "attention backend": OTHER_BACKEND}
+_ROUND_HINTS = {"graphs are off": _TURN_ON, "no full": _TURN_ON, "attention backend": OTHER_BACKEND}
 _DO_WITHOUT = "Serve without that feature, if you can. The other roles keep their graphs."
 
-# From cause to cure. The parts of a worker add to it as they start, and the table empties it.
+# From cause to hint. The parts of a worker add to it as they start, and the table empties it.
 _noted: dict[str, str] = {}
 
 
@@ -38,13 +38,13 @@ class Role(NamedTuple):
     widest: int | None = None
 
 
-def note_downgrade(cause: str, cure: str) -> None:
-    _noted[cause] = cure
+def note_downgrade(cause: str, hint: str) -> None:
+    _noted[cause] = hint
 
 
 def note_no_round(obstacle: str) -> None:
-    cures = (cure for start, cure in _ROUND_CURES.items() if obstacle.startswith(start))
-    note_downgrade(f"no round graph: {obstacle}", next(cures, _DO_WITHOUT))
+    hints = (hint for start, hint in _ROUND_HINTS.items() if obstacle.startswith(start))
+    note_downgrade(f"no round graph: {obstacle}", next(hints, _DO_WITHOUT))
 
 
 def describe_drafter(config: VllmConfig) -> str:
@@ -58,12 +58,12 @@ def describe_drafter(config: VllmConfig) -> str:
 
 def log_table(device: str, drafter: str, roles: Sequence[Role], max_num_seqs: int) -> None:
     causes = defaultdict(list)
-    for cause, cure in (*_gaps(roles, max_num_seqs), *_noted.items()):
-        causes[cure].append(cause)
+    for cause, hint in (*_gaps(roles, max_num_seqs), *_noted.items()):
+        causes[hint].append(cause)
     _noted.clear()
     lines = [f"device: {device}", f"drafter: {drafter}", tabulate(map(_row, roles), _HEADERS)]
-    for cure, alike in causes.items():
-        lines += [*(f"downgrade: {cause}" for cause in alike), f"  cure: {cure}"]
+    for hint, alike in causes.items():
+        lines += [*(f"downgrade: {cause}" for cause in alike), f"  hint: {hint}"]
     if not causes:
         lines.append("no downgrades")
     level = logging.WARNING if causes else logging.INFO

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 from vllm.platforms.interface import Platform
 
-from vllm_accel import compat, relay
 from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.compat import front_end as front_end_compat
 from vllm_accel.compilation.sizes import apply_capture_plan, check_graph_limit
-from vllm_accel.options import SpeculationOptions
+from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.platform import relay
 from vllm_accel.platform.failed import end_commands_with_one_line
-from vllm_accel.selection import add_device_flag
+from vllm_accel.platform.selection import add_device_flag
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -30,27 +31,27 @@ class AccelPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
         # These modules need parts of vLLM that need a resolved platform.
-        from vllm_accel.observability.metrics import publish
-        from vllm_accel.platform.arguments import (
+        from vllm_accel.config.arguments import (
             COMPILATION,
             check_arguments,
             check_compilation_flag,
         )
-        from vllm_accel.scheduling.auto import resolve_speculation
+        from vllm_accel.config.auto import resolve_speculation
+        from vllm_accel.observability.metrics import publish
 
         super().pre_register_and_update(parser)
-        compat.check_arguments_first(check_arguments)
-        compat.resolve_speculation_first(resolve_speculation)
-        compat.publish_with_log_stats(publish, WORKER_CLASS)
-        compat.launch_engines_within(relay.receiving)
+        front_end_compat.check_arguments_first(check_arguments)
+        front_end_compat.resolve_speculation_first(resolve_speculation)
+        front_end_compat.publish_with_log_stats(publish, WORKER_CLASS)
+        front_end_compat.launch_engines_within(relay.receiving)
         if parser is not None:
             add_device_flag(parser)
-            compat.check_flag_first(parser, COMPILATION, check_compilation_flag)
+            front_end_compat.check_flag_first(parser, COMPILATION, check_compilation_flag)
             end_commands_with_one_line()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_accel.platform.arguments import check_depth
+        from vllm_accel.config.arguments import check_depth
 
         check_depth(vllm_config)
         super().apply_config_platform_defaults(vllm_config)

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import ClassVar
 
 from vllm_accel.errors import AccelError
-from vllm_accel.selection import vllm_arguments
+from vllm_accel.platform.selection import vllm_arguments
 
 
 class FailedPlatform:

@@ -1,1 +1,1 @@
-"""`method: auto`: the depth policy, its scheduler, and how the method is resolved."""
+"""The depth policy of `method: auto`, and the scheduler that applies it."""

@@ -21,7 +21,7 @@ WINDOW = 5
 TRUST = 6
 # Real requests only add to the table's time. A round this far below it shows that something
 # else used the device at start-up, and the table is then no guide at that load.
-SPOILT_BELOW = 0.9
+STALE_TABLE_RATIO = 0.9
 # Stands for a round that the table knows nothing of. Live rounds then supply the whole cost.
 NO_TIME = 1e-6
 
@@ -109,7 +109,7 @@ class CostModel:
         if len(cell.window) < WINDOW:
             return
         remainder, cell.window = median(cell.window), []
-        if base + remainder * load.requests < SPOILT_BELOW * base:
+        if base + remainder * load.requests < STALE_TABLE_RATIO * base:
             cell = self._cells[load.cell] = _Cell(uses_table=False)
             remainder += base / load.requests
         cell.add(depth, remainder)

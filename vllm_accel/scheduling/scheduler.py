@@ -12,7 +12,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_accel.options import MAX_VERIFIED_TOKENS, draft_depths
+from vllm_accel.config.options import MAX_VERIFIED_TOKENS, draft_depths
 from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
 from vllm_accel.scheduling.messages import OutputWithCosts
 from vllm_accel.scheduling.policy import DepthPolicy

@@ -11,7 +11,7 @@ from tests.device.kit.conditions import managers_only
 
 def skipped_update(host):
     """The drafter's decode steps keep their last lengths. Their events are still recorded."""
-    from vllm_accel.compilation.acl_parameters import AclGraphParameters
+    from vllm_accel.backends.npu.graph_parameters import AclGraphParameters
 
     replay, last = AclGraphParameters.replay, {}
 

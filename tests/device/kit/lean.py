@@ -13,9 +13,10 @@ from vllm_accel.backends.low_precision import round_weight
 @contextmanager
 def large_vocabulary(host):
     """At start-up: treat the tiny vocabulary as a large one, with a core in several blocks."""
-    from vllm_accel.worker.v2.spec_decode.lean import head, kernels
+    from vllm_accel.worker.v2.spec_decode.lean import kernels
+    from vllm_accel.worker.v2.spec_decode.lean import lm_head as head
 
-    choose = head.GreedyHead._choose_core
+    choose = head.GreedyHead._choose_frequent_vocab
 
     def choose_and_note(self):
         core = choose(self)
@@ -24,22 +25,22 @@ def large_vocabulary(host):
 
     patch.object(kernels, "BLOCK", 128).start()  # for good, since a reload reads it too
     with (
-        patch.multiple(head, MIN_CORE=0, CORE_SHARE=3 / 4),
-        patch.object(head.GreedyHead, "_choose_core", choose_and_note),
+        patch.multiple(head, MIN_FREQUENT_VOCAB=0, FREQUENT_VOCAB_SHARE=3 / 4),
+        patch.object(head.GreedyHead, "_choose_frequent_vocab", choose_and_note),
     ):
         yield
 
 
 def head_only(host):
     """Lookup stays in the graphs, but no span can reach its bar."""
-    from vllm_accel.worker.v2.spec_decode.lookup.choice import BAR_SHIFT
+    from vllm_accel.worker.v2.spec_decode.lookup.choice import THRESHOLD_OFFSET
 
     lookup = host.runner.speculator.lookup
     add_request = lookup.add_request
 
     def add_with_a_high_bar(slot):
         add_request(slot)
-        lookup._chooser.records[slot, BAR_SHIFT.value].fill_(1 << 20)
+        lookup._chooser.records[slot, THRESHOLD_OFFSET.value].fill_(1 << 20)
 
     return patch.object(lookup, "add_request", add_with_a_high_bar)
 

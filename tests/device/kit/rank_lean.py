@@ -20,7 +20,7 @@ SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 
 def core_noted(host):
     head = host.runner.speculator.greedy_head
-    host.notes["core"] = head._tokens[head._core.flatten()].tolist()
+    host.notes["core"] = head._tokens[head._frequent_vocab.flatten()].tolist()
     return nullcontext()
 
 

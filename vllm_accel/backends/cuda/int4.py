@@ -51,7 +51,7 @@ class Int4Matmul(LowPrecisionMatmul):
         self.load(weight)
 
     @staticmethod
-    def refusal(inputs: int, dtype: torch.dtype) -> str | None:
+    def unsupported_reason(inputs: int, dtype: torch.dtype) -> str | None:
         if not current_platform.has_device_capability(80):
             return "the GPU is older than Ampere"
         return None if dtype in (torch.float16, torch.bfloat16) else f"{dtype} is not a 16-bit type"

@@ -29,8 +29,8 @@ from vllm_accel.backends.npu.fused_attention import (
     attention_calls,
     new_causal_mask,
 )
+from vllm_accel.backends.npu.graph_parameters import current_recorder
 from vllm_accel.backends.npu.refusals import BLOCK_SIZE, HEAD_SIZES
-from vllm_accel.compilation.acl_parameters import current_recorder
 from vllm_accel.errors import AccelError
 
 
@@ -234,6 +234,6 @@ class NpuAttentionBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        # The second is for layers of different shapes; see `compat.keys_before_values`.
+        # The second is for layers of different shapes; see `compat.npu.keys_before_values`.
         # Only a hybrid's cache stays in it.
         return (KVCacheLayout.LHBNC, KVCacheLayout.LBHNC)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch_npu
 
-from vllm_accel import compat
 from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
+from vllm_accel.backends.npu.graph_parameters import AclGraphParameters, AclGraphResources
 from vllm_accel.backends.npu.int8 import Int8Matmul
 from vllm_accel.backends.npu.ranks import streams_per_graph
-from vllm_accel.compilation.acl_parameters import AclGraphParameters, AclGraphResources
+from vllm_accel.compat import npu as npu_compat
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -34,12 +34,12 @@ class NpuBackend(DeviceBackend):
         # vLLM's layers need a resolved platform, which in turn needs this module.
         from vllm_accel.backends.npu import experts, layers  # noqa: F401
 
-        compat.alias_cuda_to_npu()
-        compat.copy_instead_of_uva()
-        compat.weak_refs_from_torch_npu()
-        compat.keys_before_values()
-        compat.finalize_before_torch_npu_exits()
-        compat.fuse_transformers_rotary(layers.rotate_query_and_key)
+        npu_compat.alias_cuda_to_npu()
+        npu_compat.copy_instead_of_uva()
+        npu_compat.weak_refs_from_torch_npu()
+        npu_compat.keys_before_values()
+        npu_compat.finalize_before_torch_npu_exits()
+        npu_compat.fuse_transformers_rotary(layers.rotate_query_and_key)
 
     def open_device(self, index: int) -> torch.device:
         device = torch.device("npu", index)

@@ -28,7 +28,7 @@ class Int8Matmul(LowPrecisionMatmul):
         ]
 
     @staticmethod
-    def refusal(inputs: int, dtype: torch.dtype) -> str | None:
+    def unsupported_reason(inputs: int, dtype: torch.dtype) -> str | None:
         if dtype not in (torch.float16, torch.bfloat16):
             return f"{dtype} is not a 16-bit type"
         return f"more than {MAX_SIDE} inputs" if inputs > MAX_SIDE else None

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.rotary_embedding.mrope import (
     apply_interleaved_rope,
 )
 
-from vllm_accel.observability.counters import logger
+from vllm_accel.logger import logger
 
 PROVIDER = "npu"
 # What `npu_mrope` asks of the head size and the rotary size, in 16-bit types.

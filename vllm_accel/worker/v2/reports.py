@@ -7,8 +7,8 @@ import torch
 from vllm.platforms import current_platform
 
 from vllm_accel.compilation.manager import RoleGraphManager
+from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.observability import startup
-from vllm_accel.options import MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager
 from vllm_accel.worker.v2.round.graph import RoundGraph
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator

@@ -15,12 +15,13 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_accel import compat, relay
 from vllm_accel.backends.base import current_backend
+from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.shortage import shortage_explained
-from vllm_accel.observability.counters import logger
+from vllm_accel.logger import logger
 from vllm_accel.observability.metrics import Sample
 from vllm_accel.observability.startup import note_downgrade
+from vllm_accel.platform import relay
 
 
 class AccelWorker(Worker):
@@ -50,7 +51,7 @@ class AccelWorker(Worker):
             self.local_rank,
             current_platform.dist_backend,
         )
-        compat.place_groups_on(self.device)
+        worker_compat.place_groups_on(self.device)
         set_random_seed(self.model_config.seed)
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
@@ -122,12 +123,12 @@ class AccelWorker(Worker):
 
     def _maybe_activate_jit_monitor(self) -> None:
         """vLLM's last call of its warm-up, after graph capture."""
-        from vllm_accel.worker.v2.warmup.script import rehearse
+        from vllm_accel.worker.v2.warmup.cases import warm_up
 
         config = self.vllm_config
         generates = config.model_config.runner_type == "generate" and not config.is_mm_encoder_only
         if config.kernel_config.enable_jit_warmup and generates:
-            rehearse(self)
+            warm_up(self)
         if find_spec("triton.knobs"):
             super()._maybe_activate_jit_monitor()
         else:  # triton-ascend 3.2

@@ -10,8 +10,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from vllm_accel import compat
 from vllm_accel.backends.npu.kernels import convolution, states
+from vllm_accel.compat import npu as npu_compat
 
 _FLA = "vllm.third_party.flash_linear_attention.ops"
 _OPS = "vllm.model_executor.layers.mamba.ops"
@@ -46,5 +46,5 @@ TILES: dict[str, dict[str, int]] = {
 def configure() -> None:
     # vLLM's default is a kernel of its CUDA extension, even on other devices.
     os.environ["VLLM_GDN_DECODE_KERNEL"] = "triton"
-    compat.fix_tiles(TILES)
-    compat.copy_states_whole()
+    npu_compat.fix_tiles(TILES)
+    npu_compat.copy_states_whole()

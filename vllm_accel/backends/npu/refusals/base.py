@@ -14,10 +14,10 @@ class Refusal(NamedTuple):
     name: str
     # What in the configuration asks for it, in the user's terms. Empty if nothing does.
     find: Callable[["VllmConfig"], str]
-    cure: str
+    hint: str
 
     def message(self, found: str) -> str:
-        return f"The NPU does not support {self.name} ({found}). {self.cure}"
+        return f"The NPU does not support {self.name} ({found}). {self.hint}"
 
 
 def models_of(config: "VllmConfig") -> list["ModelConfig"]:

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, make_cu
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_accel import compat
+from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
 from vllm_accel.scheduling.costs import CostTable
@@ -81,7 +81,7 @@ class RoundGraph:
         with (
             measure_capture() as self.capture_cost,
             freeze_gc_for_cudagraph_capture(),
-            compat.capturable_gdn_metadata(),
+            worker_compat.capturable_gdn_metadata(),
         ):
             # Where attention metadata is made of host values, each round builds it anew.
             # But a hybrid's takes some thirty kernels for each group of recurrent layers.

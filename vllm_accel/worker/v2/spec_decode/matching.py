@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from vllm_accel.options import SpeculationOptions
+from vllm_accel.config.options import SpeculationOptions
 
 
 @triton.jit(do_not_specialize=["drafts_ptr", "pos_ptr", "slots_ptr", "width"])

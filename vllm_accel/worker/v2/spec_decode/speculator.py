@@ -18,12 +18,12 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
 )
 
-from vllm_accel import compat
+from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import GraphContext
+from vllm_accel.config.options import SWITCHES, SpeculationOptions
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.options import SWITCHES, SpeculationOptions
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 from vllm_accel.worker.v2.spec_decode.graph_modes import EAGER, DraftGraphModes, draft_graph_modes
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
@@ -95,7 +95,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
         only_cache = skip_sample and kwargs["cudagraph_runtime_mode"] == CUDAGraphMode.NONE
         alone = self.dp_size == 1 and self.pcp_manager is None
         layer = self._only_attention_layer() if only_cache and alone else None
-        with compat.stopping_before_attention(layer) if layer else nullcontext():
+        with worker_compat.stopping_before_attention(layer) if layer else nullcontext():
             super()._prefill(*args, skip_sample=skip_sample, **kwargs)
 
     def _only_attention_layer(self) -> Attention | None:

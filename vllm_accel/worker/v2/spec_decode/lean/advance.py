@@ -6,12 +6,12 @@ import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
-from vllm_accel.worker.v2.spec_decode.lean.kernels import winner
+from vllm_accel.worker.v2.spec_decode.lean.kernels import best_candidate
 
 
 @triton.jit(do_not_specialize=["step"])
 def _advance_kernel(  # type: ignore[no-untyped-def]
-    nominees_ptr,  # [rows, COUNT, 2]
+    candidates_ptr,  # [rows, COUNT, 2]
     drafts_ptr,  # [rows, k]
     drafts_stride,
     step,
@@ -42,7 +42,7 @@ def _advance_kernel(  # type: ignore[no-untyped-def]
         # A pad row's position is left over from any earlier batch.
         page = tl.where(slot >= 0, slot * block_table_stride + position // PAGE, 0)
         cache_slot = tl.load(block_table_ptr + page).to(tl.int64) * PAGE + position % PAGE
-        token = winner(nominees_ptr + row * 2 * COUNT, COUNT, PADDED_COUNT)
+        token = best_candidate(candidates_ptr + row * 2 * COUNT, COUNT, PADDED_COUNT)
         tl.debug_barrier()  # every thread has read what it now overwrites
         tl.store(drafts_ptr + row * drafts_stride + step, token)
         tl.store(input_ids_ptr + row, token)
@@ -56,18 +56,18 @@ def _advance_kernel(  # type: ignore[no-untyped-def]
 
 
 def advance(
-    speculator: Any, group: int, step: int, nominees: torch.Tensor, output: torch.Tensor
+    speculator: Any, group: int, step: int, candidates: torch.Tensor, output: torch.Tensor
 ) -> None:
-    """Store each row's best nominee as draft `step`, and write the inputs of the step after.
+    """Store each row's best candidate as draft `step`, and write the inputs of the step after.
 
     The drafter's layers keep their keys and values in cache group `group`.
     """
     buffers, tables = speculator.input_buffers, speculator.block_tables
-    rows, count, width = len(nominees), nominees.shape[1] // 2, output.shape[1]
+    rows, count, width = len(candidates), candidates.shape[1] // 2, output.shape[1]
     block_table = tables.block_tables[group].gpu
     chunk = min(4096, triton.next_power_of_2(width))
     _advance_kernel[rows, 1 + triton.cdiv(width, chunk)](
-        nominees,
+        candidates,
         speculator.draft_tokens,
         speculator.draft_tokens.stride(0),
         step,

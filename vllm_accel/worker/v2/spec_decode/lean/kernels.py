@@ -27,17 +27,17 @@ def _exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexp
 
 
 @triton.jit
-def _nominate_kernel(  # type: ignore[no-untyped-def]
-    nominees_ptr,  # [rows, programs, 2] an exact score, and its token
-    rough_ptr,  # [rows, NUM_BLOCKS * BLOCK]
-    core_ptr,  # [NUM_BLOCKS * BLOCK] the head row behind each rough logit
+def _top_candidates_kernel(  # type: ignore[no-untyped-def]
+    candidates_ptr,  # [rows, programs, 2] an exact score, and its token
+    approx_logits_ptr,  # [rows, NUM_BLOCKS * BLOCK]
+    frequent_vocab_ptr,  # [NUM_BLOCKS * BLOCK] the head row behind each rough logit
     tokens_ptr,  # [head rows] the token of each
     weight_ptr,  # [head rows, WIDTH]
     weight_stride,
     hidden_ptr,  # [rows, WIDTH]
     hidden_stride,
     slots_ptr,  # [rows]
-    own_ptr,  # [max_num_reqs, 1 + CAPACITY] a count, then head rows
+    request_vocab_ptr,  # [max_num_reqs, 1 + CAPACITY] a count, then head rows
     CAPACITY: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,30 +51,30 @@ def _nominate_kernel(  # type: ignore[no-untyped-def]
     best = tl.full((), 0, tl.int32)
     if program < NUM_BLOCKS:
         columns = tl.arange(0, PADDED_BLOCK)
-        rough_ptr += (row * NUM_BLOCKS + program) * BLOCK
-        rough = tl.load(rough_ptr + columns, mask=columns < BLOCK, other=float("-inf"))
+        approx_logits_ptr += (row * NUM_BLOCKS + program) * BLOCK
+        rough = tl.load(approx_logits_ptr + columns, mask=columns < BLOCK, other=float("-inf"))
         column = tl.argmax(_without_nan(rough.to(tl.float32)), axis=0)
-        best = tl.load(core_ptr + program * BLOCK + column)
+        best = tl.load(frequent_vocab_ptr + program * BLOCK + column)
         best_score = _exact_score(
             weight_ptr + best.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
         )
     elif CAPACITY > 0:
-        own_ptr += tl.maximum(tl.load(slots_ptr + row), 0) * (1 + CAPACITY)
-        count = tl.minimum(tl.load(own_ptr), CAPACITY)
+        request_vocab_ptr += tl.maximum(tl.load(slots_ptr + row), 0) * (1 + CAPACITY)
+        count = tl.minimum(tl.load(request_vocab_ptr), CAPACITY)
         for index in range(program - NUM_BLOCKS, count, programs - NUM_BLOCKS):
-            rival = tl.load(own_ptr + 1 + index)
+            rival = tl.load(request_vocab_ptr + 1 + index)
             score = _exact_score(
                 weight_ptr + rival.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
             )
             best = tl.where(score > best_score, rival, best)
             best_score = tl.where(score > best_score, score, best_score)
-    nominees_ptr += (row * programs + program) * 2
-    tl.store(nominees_ptr, _without_nan(best_score))
+    candidates_ptr += (row * programs + program) * 2
+    tl.store(candidates_ptr, _without_nan(best_score))
     # fp32 holds any id below 2**24, and lets one collective carry both.
-    tl.store(nominees_ptr + 1, tl.load(tokens_ptr + best).to(tl.float32))
+    tl.store(candidates_ptr + 1, tl.load(tokens_ptr + best).to(tl.float32))
 
 
-def nominate(
+def top_candidates(
     rough: torch.Tensor,
     core: torch.Tensor,
     tokens: torch.Tensor,
@@ -85,13 +85,13 @@ def nominate(
 ) -> torch.Tensor:
     """A few (score, token) pairs for each row, the best token among them.
 
-    `core` is [blocks, block], and `own` is the table of `OwnTokens`.
+    `core` is [blocks, block], and `own` is the table of `RequestVocab`.
     """
     (rows, width), (blocks, block) = hidden.shape, core.shape
     programs = blocks if own is None else blocks * (1 + _OWN_PROGRAMS)
-    nominees = torch.empty(rows, programs, 2, dtype=torch.float32, device=hidden.device)
-    _nominate_kernel[rows, programs](
-        nominees,
+    candidates = torch.empty(rows, programs, 2, dtype=torch.float32, device=hidden.device)
+    _top_candidates_kernel[rows, programs](
+        candidates,
         rough,
         core,
         tokens,
@@ -108,28 +108,32 @@ def nominate(
         WIDTH=width,
         CHUNK=min(4096, triton.next_power_of_2(width)),
     )
-    return nominees.flatten(1)
+    return candidates.flatten(1)
 
 
 @triton.jit
-def winner(nominees_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+def best_candidate(candidates_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
     """The token with the best score, and of equals the lowest."""
     offsets = tl.arange(0, PADDED_COUNT)
-    scores = tl.load(nominees_ptr + 2 * offsets, mask=offsets < COUNT, other=float("-inf"))
-    tokens = tl.load(nominees_ptr + 2 * offsets + 1, mask=offsets < COUNT, other=2.0**24)
+    scores = tl.load(candidates_ptr + 2 * offsets, mask=offsets < COUNT, other=float("-inf"))
+    tokens = tl.load(candidates_ptr + 2 * offsets + 1, mask=offsets < COUNT, other=2.0**24)
     best = tl.min(tl.where(scores == tl.max(scores, axis=0), tokens, 2.0**24), axis=0)
     return best.to(tl.int32)
 
 
 @triton.jit
-def _elect_kernel(tokens_ptr, nominees_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+def _argmax_candidates_kernel(  # type: ignore[no-untyped-def]
+    tokens_ptr, candidates_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr
+):
     row = tl.program_id(0)
-    tl.store(tokens_ptr + row, winner(nominees_ptr + row * 2 * COUNT, COUNT, PADDED_COUNT))
+    tl.store(
+        tokens_ptr + row, best_candidate(candidates_ptr + row * 2 * COUNT, COUNT, PADDED_COUNT)
+    )
 
 
-def elect(nominees: torch.Tensor) -> torch.Tensor:
+def argmax_candidates(candidates: torch.Tensor) -> torch.Tensor:
     """Each row's best token."""
-    rows, count = len(nominees), nominees.shape[1] // 2
-    tokens = torch.empty(rows, dtype=torch.int64, device=nominees.device)
-    _elect_kernel[(rows,)](tokens, nominees, count, triton.next_power_of_2(count))
+    rows, count = len(candidates), candidates.shape[1] // 2
+    tokens = torch.empty(rows, dtype=torch.int64, device=candidates.device)
+    _argmax_candidates_kernel[(rows,)](tokens, candidates, count, triton.next_power_of_2(count))
     return tokens

@@ -50,7 +50,7 @@ def quantise_layers(
         elif type(layer.quant_method) is not UnquantizedLinearMethod or weight.dim() != 2:
             reasons[name] = "it has its own kernel"
         else:
-            reasons[name] = matmul.refusal(weight.shape[1], weight.dtype)
+            reasons[name] = matmul.unsupported_reason(weight.shape[1], weight.dtype)
         if reasons[name] is None:
             layer.quant_method = LeanLinearMethod(matmul(weight, kind in _INPUT_PROJECTIONS))
     experts = (name for name, m in drafter.named_modules() if isinstance(m, RoutedExperts))

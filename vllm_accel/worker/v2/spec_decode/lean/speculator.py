@@ -12,13 +12,18 @@ from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
-from vllm_accel.observability.counters import logger
+from vllm_accel.logger import logger
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.lean.advance import advance
-from vllm_accel.worker.v2.spec_decode.lean.core import rank_tokens
-from vllm_accel.worker.v2.spec_decode.lean.head import GreedyHead, SamplingHead, Shard, head_refusal
-from vllm_accel.worker.v2.spec_decode.lean.kernels import elect
+from vllm_accel.worker.v2.spec_decode.lean.frequent_vocab import rank_tokens
+from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
 from vllm_accel.worker.v2.spec_decode.lean.layers import quantise_layers, refresh_layers
+from vllm_accel.worker.v2.spec_decode.lean.lm_head import (
+    GreedyHead,
+    SamplingHead,
+    Shard,
+    unsupported_reason,
+)
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 
 
@@ -42,7 +47,7 @@ class LeanSpeculator(AccelSpeculator):
         vocab_size = self.vllm_config.model_config.get_vocab_size()
         reasons = quantise_layers(self.model, target_model, matmul)
         copied = f"{list(reasons.values()).count(None)} of {len(reasons)} linear layers"
-        reasons["the head"] = head_refusal(self.model, self.hidden_size, vocab_size, matmul)
+        reasons["the head"] = unsupported_reason(self.model, self.hidden_size, vocab_size, matmul)
         if reasons["the head"] is None:
             shard = Shard(self.model, vocab_size)
             if self.use_draft_logits or self.use_acceptance_estimator:
@@ -75,14 +80,14 @@ class LeanSpeculator(AccelSpeculator):
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
-        if self.greedy_head and self.greedy_head.own:
-            self.greedy_head.own.add_request(req_index, new_req_data.prefill_token_ids)
+        if self.greedy_head and self.greedy_head.request_vocab:
+            self.greedy_head.request_vocab.add_request(req_index, new_req_data.prefill_token_ids)
 
     def on_prefill_begin(self, num_reqs: int) -> None:
         super().on_prefill_begin(num_reqs)
-        if self.greedy_head and self.greedy_head.own:
+        if self.greedy_head and self.greedy_head.request_vocab:
             # The drafter's query ends with the tokens that this round has just produced.
-            self.greedy_head.own.note(
+            self.greedy_head.request_vocab.note(
                 self.idx_mapping[:num_reqs],
                 self.input_buffers.input_ids,
                 self.input_buffers.query_start_loc,
@@ -98,7 +103,7 @@ class LeanSpeculator(AccelSpeculator):
     def sample_draft(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.greedy_head is None:
             return super().sample_draft(hidden_states, *args, **kwargs)
-        return elect(self.greedy_head.nominate(hidden_states, self.idx_mapping))
+        return argmax_candidates(self.greedy_head.top_candidates(hidden_states, self.idx_mapping))
 
     def _run_fused_multi_step_decode(self, *args: Any) -> None:
         # vLLM prepares the first step here, unless it replays a graph that does so itself.
@@ -140,8 +145,8 @@ class LeanSpeculator(AccelSpeculator):
                 self._update_draft_decode_metadata(attn_metadata, num_reqs)
             self._prepare_eplb_forward(num_reqs)
             for_head, for_next_step = self._run_model(num_tokens_padded, *inputs)
-            nominees = head.nominate(for_head[:num_reqs], self.idx_mapping)
-            advance(self, group, step, nominees, for_next_step)
+            candidates = head.top_candidates(for_head[:num_reqs], self.idx_mapping)
+            advance(self, group, step, candidates, for_next_step)
 
     def _only_cache_group(self) -> int | None:
         """The drafter's cache group, if it has one, with a plain slot for each token."""

@@ -13,22 +13,22 @@ from vllm_accel.worker.v2.spec_decode.lookup.search import MAX_NEAR, MAX_SPLITS,
 # Points for each token of the unbroken run, for each match near it, and for the oldest run of
 # that length going on with the same token. docs/lookup.md says how they were chosen.
 RUN_POINTS, NEAR_POINTS, AGREEMENT_POINTS = tl.constexpr(4), tl.constexpr(2), tl.constexpr(6)
-FIRST_BAR = tl.constexpr(11)
+BASE_THRESHOLD = tl.constexpr(11)
 # The bar moves when the first draft came from the wrong source.
 RISE, FALL = tl.constexpr(2), tl.constexpr(1)
 # That is slow to notice a strong head, which short spans would spoil. So the head's form gains 1
 # for a right first draft and loses more for a wrong one, and good form adds to the bar.
-FORM_LOSS, GOOD_FORM, BEST_FORM = tl.constexpr(2), tl.constexpr(2), tl.constexpr(12)
-FORM_POINTS = tl.constexpr(4)
+STREAK_LOSS, FREE_STREAK, MAX_STREAK = tl.constexpr(2), tl.constexpr(2), tl.constexpr(12)
+STREAK_POINTS = tl.constexpr(4)
 
 # The columns of a request's record, which starts as zeros.
-BAR_SHIFT = tl.constexpr(0)
-FORM = tl.constexpr(1)
+THRESHOLD_OFFSET = tl.constexpr(0)
+HEAD_STREAK = tl.constexpr(1)
 DEPTH = tl.constexpr(2)  # how many drafts are pending
 FROM_HEAD = tl.constexpr(3)  # how many of those are the head's
 GUESS = tl.constexpr(4)  # the head's first draft, used or not
 RIVAL = tl.constexpr(5)  # the first draft of the source that was passed over
-REGRET = tl.constexpr(6)  # how the bar moves if the reply goes on with that token
+THRESHOLD_DELTA = tl.constexpr(6)  # how the bar moves if the reply goes on with that token
 RECORD_SIZE = tl.constexpr(7)
 
 
@@ -47,14 +47,16 @@ def _count(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[n
 @triton.jit
 def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
     """Judge both sources by the token that came where the first draft stood. Returns the bar."""
-    shift, form = tl.load(record_ptr + BAR_SHIFT), tl.load(record_ptr + FORM)
-    shift += tl.where(token == tl.load(record_ptr + RIVAL), tl.load(record_ptr + REGRET), 0)
-    change = tl.where(token == tl.load(record_ptr + GUESS), 1, -FORM_LOSS)
+    shift, form = tl.load(record_ptr + THRESHOLD_OFFSET), tl.load(record_ptr + HEAD_STREAK)
+    shift += tl.where(
+        token == tl.load(record_ptr + RIVAL), tl.load(record_ptr + THRESHOLD_DELTA), 0
+    )
+    change = tl.where(token == tl.load(record_ptr + GUESS), 1, -STREAK_LOSS)
     form += tl.where(tl.load(record_ptr + DEPTH) > 0, change, 0)
-    form = tl.minimum(tl.maximum(form, 0), BEST_FORM)
-    tl.store(record_ptr + BAR_SHIFT, shift)
-    tl.store(record_ptr + FORM, form)
-    return shift + tl.maximum(form - GOOD_FORM, 0) * FORM_POINTS + FIRST_BAR
+    form = tl.minimum(tl.maximum(form, 0), MAX_STREAK)
+    tl.store(record_ptr + THRESHOLD_OFFSET, shift)
+    tl.store(record_ptr + HEAD_STREAK, form)
+    return shift + tl.maximum(form - FREE_STREAK, 0) * STREAK_POINTS + BASE_THRESHOLD
 
 
 @triton.jit
@@ -132,7 +134,8 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         tl.store(record_ptr + GUESS, _pick(heads, 0))
         tl.store(record_ptr + RIVAL, _pick(tl.where(taken, heads, tokens), 0))
         tl.store(
-            record_ptr + REGRET, _pick(disputed.to(tl.int32), 0) * tl.where(taken, RISE, -FALL)
+            record_ptr + THRESHOLD_DELTA,
+            _pick(disputed.to(tl.int32), 0) * tl.where(taken, RISE, -FALL),
         )
         tl.store(record_ptr + FROM_HEAD, from_head)
         tl.store(record_ptr + DEPTH, depth)

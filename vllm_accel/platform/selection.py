@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_accel.compat import check_vllm_version
+from vllm_accel.compat.version import check_vllm_version
 from vllm_accel.errors import AccelError
 
 DEVICE_VARIABLE = "VLLM_ACCEL_DEVICE"

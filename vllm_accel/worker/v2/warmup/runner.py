@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 
 @dataclass(frozen=True)
-class Scene:
+class WarmupBatch:
     """One step: some requests that decode, beside at most one prompt."""
 
     drafts: tuple[int, ...]  # how many each decoding request verifies
@@ -22,49 +22,49 @@ class Scene:
 
 
 # Each decoding request starts from a prompt of this length.
-_OPENING = 2
+PROMPT_LEN = 2
 
 
-class Stage:
+class WarmupRunner:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._runner = worker, worker.model_runner
         self._count_blocks = _warmup_block_counter(self._runner)
 
-    def fits(self, scene: Scene) -> bool:
+    def fits(self, batch: WarmupBatch) -> bool:
         """Whether this engine's limits allow such a step. All its ranks give the same answer."""
         runner = self._runner
-        queries = [*(drafts + 1 for drafts in scene.drafts), *filter(None, [scene.prompt])]
-        longest = max(_OPENING + runner.decode_query_len, scene.cached + scene.prompt)
+        queries = [*(drafts + 1 for drafts in batch.drafts), *filter(None, [batch.prompt])]
+        longest = max(PROMPT_LEN + runner.decode_query_len, batch.cached + batch.prompt)
         return bool(
             len(queries) <= runner.max_num_reqs
-            and max(sum(queries), _OPENING * len(scene.drafts)) <= runner.max_num_tokens
+            and max(sum(queries), PROMPT_LEN * len(batch.drafts)) <= runner.max_num_tokens
             and longest < runner.max_model_len
         )
 
-    def play(self, scene: Scene) -> None:
+    def run(self, batch: WarmupBatch) -> None:
         self._block_numbers = count()
-        sampling = scene.sampling or SamplingParams(temperature=0, seed=0)
-        names = [f"_accel_warmup_{row}" for row in range(len(scene.drafts))]
-        depth = max(scene.drafts, default=self._runner.num_speculative_steps)
+        sampling = batch.sampling or SamplingParams(temperature=0, seed=0)
+        names = [f"_accel_warmup_{row}" for row in range(len(batch.drafts))]
+        depth = max(batch.drafts, default=self._runner.num_speculative_steps)
         if names:
-            opening = SchedulerOutput.make_empty()
+            prefill = SchedulerOutput.make_empty()
             for name in names:
-                self._add_prompt(opening, name, 0, _OPENING, sampling)
-            self._run(opening, depth)
+                self._add_prompt(prefill, name, 0, PROMPT_LEN, sampling)
+            self._execute(prefill, depth)
 
         step = SchedulerOutput.make_empty()
         running = step.scheduled_cached_reqs
-        for name, drafts in zip(names, scene.drafts, strict=True):
+        for name, drafts in zip(names, batch.drafts, strict=True):
             running.req_ids.append(name)
-            running.num_computed_tokens.append(_OPENING)
+            running.num_computed_tokens.append(PROMPT_LEN)
             running.num_output_tokens.append(1)
             running.new_block_ids.append(None)
             step.num_scheduled_tokens[name] = drafts + 1
             if drafts:
                 step.scheduled_spec_decode_tokens[name] = [0] * drafts
-        if scene.prompt:
-            self._add_prompt(step, "_accel_warmup_prompt", scene.cached, scene.prompt, sampling)
-        self._run(step, depth)
+        if batch.prompt:
+            self._add_prompt(step, "_accel_warmup_prompt", batch.cached, batch.prompt, sampling)
+        self._execute(step, depth)
 
         end = SchedulerOutput.make_empty()
         end.finished_req_ids = set(step.num_scheduled_tokens)
@@ -99,7 +99,7 @@ class Stage:
         ensure_kv_cache_blocks(self._runner, 1 + max(sum(blocks, []), default=0))
         return blocks
 
-    def _run(self, step: SchedulerOutput, depth: int) -> None:
+    def _execute(self, step: SchedulerOutput, depth: int) -> None:
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
         step.num_spec_tokens_to_schedule = depth
         self._worker.execute_model(step)

@@ -46,7 +46,7 @@ def _note_kernel(  # type: ignore[no-untyped-def]
         tl.store(table_ptr, count)
 
 
-class OwnTokens:
+class RequestVocab:
     """A ring of head rows for each request slot. When it is full, the oldest gives way."""
 
     def __init__(self, max_num_reqs: int, vocab_size: int, device: torch.device) -> None:

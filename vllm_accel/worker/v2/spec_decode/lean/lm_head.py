@@ -16,11 +16,11 @@ from vllm.utils.math_utils import cdiv, round_up
 
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.worker.v2.spec_decode.lean import kernels
-from vllm_accel.worker.v2.spec_decode.lean.own_tokens import OwnTokens
+from vllm_accel.worker.v2.spec_decode.lean.request_vocab import RequestVocab
 
 # A smaller core saves a few microseconds. EAGLE-3's head, cut down by its trainer, fits whole.
-MIN_CORE = 32_768
-CORE_SHARE = 1 / 4
+MIN_FREQUENT_VOCAB = 32_768
+FREQUENT_VOCAB_SHARE = 1 / 4
 # Each block of the core is padded to a multiple of this, by repeating rows.
 _ALIGNMENT = 16
 
@@ -57,7 +57,7 @@ class Shard:
         return wide.index_copy_(1, all_tokens, logits)
 
 
-def head_refusal(
+def unsupported_reason(
     drafter: Any, hidden_size: int, vocab_size: int, matmul: type[LowPrecisionMatmul]
 ) -> str | None:
     """Why the drafter must keep its own head, if it must. Every rank gives the same answer."""
@@ -70,7 +70,7 @@ def head_refusal(
     weight = shard.head.weight
     if head.parallel_group or head.org_vocab_size <= len(weight) * (head.tp_size - 1):
         return "it is not spread over the tensor-parallel ranks"
-    if refusal := matmul.refusal(hidden_size, weight.dtype):
+    if refusal := matmul.unsupported_reason(hidden_size, weight.dtype):
         return refusal
     # States of three sizes, so that a norm, a bias and a soft cap each show.
     states = torch.randn(3, hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -127,29 +127,29 @@ class GreedyHead:
     ) -> None:
         self._shard = shard
         weight, total = shard.head.weight, shard.head.org_vocab_size
-        wanted = min(total, max(MIN_CORE, int(total * CORE_SHARE)))
+        wanted = min(total, max(MIN_FREQUENT_VOCAB, int(total * FREQUENT_VOCAB_SHARE)))
         # The frequent tokens may all lie on one rank, so each has room for the whole core.
         self._size = min(wanted, len(weight))
-        self.own: OwnTokens | None = None
+        self.request_vocab: RequestVocab | None = None
         self._ranks = np.arange(shard.vocab_size)
         if wanted < min(total, len(weight)):
-            self.own = OwnTokens(max_num_reqs, shard.vocab_size, weight.device)
+            self.request_vocab = RequestVocab(max_num_reqs, shard.vocab_size, weight.device)
             self._ranks = rank_vocabulary()
         self._tokens = shard.tokens()
-        self._core = self._choose_core()
-        self._matmul = matmul(weight[self._core.flatten()])
+        self._frequent_vocab = self._choose_frequent_vocab()
+        self._matmul = matmul(weight[self._frequent_vocab.flatten()])
 
     def __str__(self) -> str:
-        if self.own is None:
+        if self.request_vocab is None:
             return f"all {self._shard.head.org_vocab_size} rows"
         return f"{self._size} of {len(self._shard.head.weight)} rows and each request's own"
 
-    def _choose_core(self) -> torch.Tensor:
+    def _choose_frequent_vocab(self) -> torch.Tensor:
         """Head rows [blocks, block], dealt in turn so that rivals seldom share a block."""
         tokens = self._tokens.cpu().numpy()
         rows = np.argsort(self._ranks[tokens], kind="stable").astype(np.int32)
-        if self.own is not None:
-            self.own.watch(tokens[rows[self._size :]], rows[self._size :])
+        if self.request_vocab is not None:
+            self.request_vocab.watch(tokens[rows[self._size :]], rows[self._size :])
         blocks = cdiv(self._size, kernels.BLOCK)
         block = round_up(cdiv(self._size, blocks), _ALIGNMENT)
         dealt = np.resize(rows[: self._size], (block, blocks))
@@ -157,18 +157,18 @@ class GreedyHead:
 
     def refresh(self) -> None:
         self._tokens.copy_(self._shard.tokens())
-        self._core.copy_(self._choose_core())
-        self._matmul.load(self._shard.head.weight[self._core.flatten()])
+        self._frequent_vocab.copy_(self._choose_frequent_vocab())
+        self._matmul.load(self._shard.head.weight[self._frequent_vocab.flatten()])
 
-    def nominate(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        """(score, token) pairs from every rank, for `kernels.elect` or `advance`."""
-        nominees = kernels.nominate(
+    def top_candidates(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        """(score, token) pairs from every rank, for `kernels.argmax_candidates` or `advance`."""
+        candidates = kernels.top_candidates(
             self._matmul(hidden),
-            self._core,
+            self._frequent_vocab,
             self._tokens,
             self._shard.head.weight,
             hidden,
             slots,
-            None if self.own is None else self.own.table,
+            None if self.request_vocab is None else self.request_vocab.table,
         )
-        return self._shard.gather(nominees)
+        return self._shard.gather(candidates)

@@ -9,15 +9,15 @@ from multiprocessing import get_context
 
 from vllm_accel.doctor.report import Check, Report
 from vllm_accel.errors import AccelError
-from vllm_accel.selection import DEVICES
+from vllm_accel.platform.selection import DEVICES
 
 _REINSTALL = "Install vllm-accel in a fresh virtual environment, so that the versions match."
 
 
-def rehearse(serve_arguments: list[str]) -> Report:
+def dry_run(serve_arguments: list[str]) -> Report:
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         try:
-            return child.submit(_rehearse, serve_arguments).result()
+            return child.submit(_dry_run, serve_arguments).result()
         except BrokenExecutor:
             message = (
                 "The process died while it loaded torch, vLLM or a driver. `python -X faulthandler "
@@ -27,7 +27,7 @@ def rehearse(serve_arguments: list[str]) -> Report:
             return Report([Check("import", "error", message)])
 
 
-def _rehearse(serve_arguments: list[str]) -> Report:
+def _dry_run(serve_arguments: list[str]) -> Report:
     os.dup2(2, 1)  # vLLM logs to standard output, where the report goes
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     sys.argv = ["vllm", "serve", *serve_arguments]  # the entry point reads --device from here
@@ -50,15 +50,15 @@ def _rehearse(serve_arguments: list[str]) -> Report:
 
 
 @contextmanager
-def _checking(report: Report, name: str, cure: str) -> Iterator[None]:
-    """Record a failure. Our own errors bring their cure, and all others get `cure`."""
+def _checking(report: Report, name: str, hint: str) -> Iterator[None]:
+    """Record a failure. Our own errors bring their hint, and all others get `hint`."""
     try:
         yield
     except (AccelError, SystemExit) as error:
         report.checks.append(Check(name, "error", str(error).removeprefix("vllm_accel: ")))
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".rstrip(".")
-        report.checks.append(Check(name, "error", f"{cause}. {cure}"))
+        report.checks.append(Check(name, "error", f"{cause}. {hint}"))
 
 
 def _describe_platform() -> str:
@@ -100,6 +100,6 @@ def _environment() -> Iterator[Check]:
     if current_platform.device_type == "npu":
         from vllm_accel.backends.npu.refusals import refused_variables
 
-        # Only a warning, as a flag may be the cure. The command line's check has the last word.
+        # Only a warning, as a flag may be the hint. The command line's check has the last word.
         for message in refused_variables():
             yield Check("environment", "warning", message)

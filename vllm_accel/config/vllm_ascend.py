@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from vllm_accel.config.options import CONFIG_KEY
 from vllm_accel.errors import AccelError
-from vllm_accel.options import CONFIG_KEY
 
 _GRAPHS = 'Graphs are on by default. To choose them, use "cudagraph_mode" in --compilation-config'
 _SCHEDULER = "Remove it: vLLM's own scheduler is used, with flags such as --max-num-batched-tokens"

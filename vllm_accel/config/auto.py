@@ -5,10 +5,10 @@ from typing import Any
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_accel.config.checkpoints import bundles_mtp, declares_mtp, recognise_head
+from vllm_accel.config.options import CEILING, HYBRID_CEILING, SWITCHES, SpeculationOptions
 from vllm_accel.errors import AccelError
-from vllm_accel.observability.counters import logger
-from vllm_accel.options import CEILING, HYBRID_CEILING, SWITCHES, SpeculationOptions
-from vllm_accel.scheduling.checkpoints import bundles_mtp, declares_mtp, recognise_head
+from vllm_accel.logger import logger
 
 LOCKSTEP_DEPTH = 3
 TURN_OFF = """--speculative-config '{"method": "none"}'"""

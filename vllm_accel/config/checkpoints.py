@@ -8,8 +8,8 @@ from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.speculative import MTPModelTypes
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from vllm_accel.config.heads import head_method
 from vllm_accel.errors import AccelError
-from vllm_accel.scheduling.heads import head_method
 
 # The model types that draft without being asked. Others must ask for `auto`: vLLM refuses
 # the MTP heads of some, and a default must not fail a command that works.

@@ -1,6 +1,6 @@
-"""What to rehearse: one case of each choice that makes Triton compile another kernel.
+"""What to warm_up: one case of each choice that makes Triton compile another kernel.
 
-Batch widths are not among them: graph capture meets most, and `compat.compile_for_any_batch`
+Batch widths are not among them: graph capture meets most, and `compat.worker.compile_for_any_batch`
 makes the other kernels blind to them.
 """
 
@@ -17,10 +17,10 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_accel.config.options import draft_depths
 from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.options import draft_depths
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
-from vllm_accel.worker.v2.warmup.steps import Scene, Stage
+from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 
 # vLLM's logprob kernel has one form for each power of two, up to this many columns.
 _WIDEST_LOGPROBS = 1024
@@ -33,18 +33,18 @@ def register_kernels(runner: GPUModelRunner) -> None:
 
 
 @torch.inference_mode()
-def rehearse(worker: Worker) -> None:
+def warm_up(worker: Worker) -> None:
     runner = worker.model_runner
-    if obstacle := next((name for name, holds in _obstacles(runner) if holds), None):
+    if feature := next((name for name, holds in _unsupported_features(runner) if holds), None):
         note_downgrade(
-            f"only vLLM's own warm-up runs with {obstacle}, so a request may compile a kernel",
+            f"only vLLM's own warm-up runs with {feature}, so a request may compile a kernel",
             "Send typical requests before you take traffic.",
         )
         return
-    stage = Stage(worker)
+    warmup = WarmupRunner(worker)
     runner.kv_connector.set_disabled(True)
-    for scene in filter(stage.fits, (*_sampling(runner), *_recurrent_state(runner))):
-        stage.play(scene)
+    for batch in filter(warmup.fits, (*_sampling(runner), *_recurrent_state(runner))):
+        warmup.run(batch)
     runner.kv_connector.set_disabled(False)
     _logprobs(runner)
     if runner.model_config.is_moe:
@@ -52,8 +52,8 @@ def rehearse(worker: Worker) -> None:
     torch.accelerator.synchronize()
 
 
-def _obstacles(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
-    """Each needs inputs that a scene does not have. A check may rely on those before it."""
+def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
+    """Each needs inputs that a batch does not have. A check may rely on those before it."""
     state, speculator = type(runner.model_state), runner.speculator
     yield "pipeline parallelism", runner.use_pp
     yield state.__name__, state not in (DefaultModelState, MambaHybridModelState)
@@ -64,7 +64,7 @@ def _obstacles(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
         yield f"method {drafting.method}", not isinstance(speculator, AccelSpeculator)
 
 
-def _sampling(runner: GPUModelRunner) -> Iterator[Scene]:
+def _sampling(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
     """vLLM tries plain greedy and everything at once. These lie between, or are left out."""
     budget = None if runner.vllm_config.reasoning_config is None else 1
     for sampling in (
@@ -81,22 +81,22 @@ def _sampling(runner: GPUModelRunner) -> Iterator[Scene]:
             seed=0,
         ),
     ):
-        yield Scene((runner.num_speculative_steps,), sampling=sampling)
+        yield WarmupBatch((runner.num_speculative_steps,), sampling=sampling)
 
 
-def _recurrent_state(runner: GPUModelRunner) -> Iterator[Scene]:
+def _recurrent_state(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
     """Recurrent layers split a batch by kind of row, and are compiled for each depth."""
     if not runner.model_config.is_hybrid:
         return
     short = runner.decode_query_len + 1
     for depth in sorted({0, *draft_depths(runner.vllm_config)}):
-        yield Scene((depth,), prompt=short)
-        yield Scene((depth, 0))
+        yield WarmupBatch((depth,), prompt=short)
+        yield WarmupBatch((depth, 0))
     # A prompt that passes a block's edge saves its state there for the prefix cache.
     block = runner.cache_config.block_size
     hashed = min(block, runner.cache_config.hash_block_size or block)
     for beside in sorted({(), (0,), (runner.num_speculative_steps,)}):
-        yield Scene(beside, prompt=hashed + short, cached=2 * block - hashed)
+        yield WarmupBatch(beside, prompt=hashed + short, cached=2 * block - hashed)
 
 
 def _logprobs(runner: GPUModelRunner) -> None:

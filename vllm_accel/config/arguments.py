@@ -11,11 +11,11 @@ from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
-from vllm_accel import migration
+from vllm_accel.config import vllm_ascend
+from vllm_accel.config.auto import TURN_OFF, given_settings
+from vllm_accel.config.options import SWITCHES
 from vllm_accel.errors import AccelError
-from vllm_accel.observability.counters import logger
-from vllm_accel.options import SWITCHES
-from vllm_accel.scheduling.auto import TURN_OFF, given_settings
+from vllm_accel.logger import logger
 
 # A round graph unrolls every draft step, and few drafts this deep are ever accepted.
 MAX_DEPTH = 16
@@ -33,7 +33,7 @@ _SIZE_LISTS = (
 
 
 def check_arguments(args: EngineArgs) -> None:
-    migration.refuse_ascend_quantization(args.quantization)
+    vllm_ascend.refuse_ascend_quantization(args.quantization)
     if not isinstance(args.speculative_config, dict | None):
         raise AccelError(f"{SPECULATION} takes a JSON object, not {args.speculative_config!r}.")
     check_speculative_settings(given_settings(args))
@@ -44,15 +44,17 @@ def check_arguments(args: EngineArgs) -> None:
     ):
         if given and min(given) < 1:
             raise AccelError(f"Each size in {name} must be 1 or more, not {min(given)}.")
-    for message in migration.ignored_variables() + migration.ignored_keys(args.additional_config):
+    for message in vllm_ascend.ignored_variables() + vllm_ascend.ignored_keys(
+        args.additional_config
+    ):
         logger.warning("vllm_accel: %s", message)
 
 
 def check_speculative_settings(settings: dict[str, Any]) -> None:
     types = {field.name: field.type for field in fields(SpeculativeConfig) if field.init}
     for key, value in settings.items():
-        if cure := migration.REMOVED_SPECULATIVE_KEYS.get(key):
-            raise AccelError(f"{key} in {SPECULATION} is gone from vLLM. {cure}")
+        if hint := vllm_ascend.REMOVED_SPECULATIVE_KEYS.get(key):
+            raise AccelError(f"{key} in {SPECULATION} is gone from vLLM. {hint}")
         _refuse_unknown(SPECULATION, "key", key, [*SWITCHES, *types])
         if key != "method" and get_origin(types.get(key)) is Literal:
             _refuse_unknown(SPECULATION, key, value, get_args(types[key]))

@@ -1,0 +1,107 @@
+"""Patches of vLLM's argument parsing and API server."""
+
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from functools import cache
+from typing import Any
+
+
+@cache
+def check_arguments_first(check: Callable[[Any], None]) -> None:
+    """Let `check` see the engine's arguments before vLLM reads the model.
+
+    vLLM's own validation comes before every platform hook, and names no hint. This can go when
+    `Platform` gets a hook on `EngineArgs`.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_model_config
+
+    def create_checked(args: Any) -> Any:
+        check(args)
+        return create(args)
+
+    EngineArgs.create_model_config = create_checked
+
+
+def check_flag_first(parser: Any, flag: str, check: Callable[[str], None]) -> None:
+    """Let `check` see the text of one of vLLM's flags before vLLM converts it.
+
+    A misspelt `cudagraph_mode` ends vLLM's parser with a bare KeyError. This can go when vLLM
+    names the valid modes.
+    """
+    if (action := parser._option_string_actions.get(flag)) is None:
+        return
+    convert = action.type
+
+    def convert_checked(text: str) -> Any:
+        check(text)
+        return convert(text)
+
+    action.type = convert_checked
+
+
+@cache
+def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
+    """Let `resolve` rewrite the user's speculative settings before vLLM reads them.
+
+    vLLM's method registry can neither supply a default when the user gave nothing, nor accept
+    settings of ours, and every platform hook runs after the settings were checked. This can go
+    when `Platform` gets a hook on `EngineArgs`.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_speculative_config
+
+    def create_resolved(args: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
+        resolved = copy(args)  # the same arguments may be turned into a config again
+        resolved.speculative_config, options = resolve(
+            args, target_model_config, target_parallel_config
+        )
+        resolved.spec_method = resolved.spec_model = resolved.spec_tokens = None
+        args.additional_config = options.added_to(args.additional_config)
+        return create(resolved, target_model_config, target_parallel_config)
+
+    EngineArgs.create_speculative_config = create_resolved
+
+
+@cache
+def publish_with_log_stats(publish: Callable[[Any], Awaitable[None]], worker_class: str) -> None:
+    """Have a server of `worker_class` await `publish(client)` whenever it logs its statistics.
+
+    A stat logger plugin sees none of a worker's own figures, and installing one overrides
+    --disable-log-stats. This can go when a worker can add to the scheduler's statistics.
+    """
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    log_stats = AsyncLLM.do_log_stats
+
+    async def log_and_publish(client: Any) -> None:
+        await log_stats(client)
+        if client.log_stats and client.vllm_config.parallel_config.worker_cls == worker_class:
+            await publish(client)
+
+    AsyncLLM.do_log_stats = log_and_publish
+
+
+@cache
+def launch_engines_within(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have vLLM start its engine processes, and wait for them, inside `context()`.
+
+    An engine that fails to start tells its front end nothing but its exit status. This can go
+    when the start-up handshake carries the error.
+    """
+    from vllm.v1.engine import utils
+
+    launch = utils.launch_core_engines
+
+    @contextmanager
+    def launch_within(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with context(), launch(*args, **kwargs) as launched:
+            yield launched
+
+    for name in ("v1.engine.utils", "v1.engine.core_client", "entrypoints.cli.serve"):
+        if module := sys.modules.get(f"vllm.{name}"):  # a later import gets it from `utils`
+            vars(module)["launch_core_engines"] = launch_within

@@ -1,0 +1,125 @@
+"""Patches of vLLM's worker and model runner, for any device."""
+
+import sys
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from vllm_accel.compat.patching import patched
+
+
+@contextmanager
+def graph_support_ignoring(draft_layers: Set[str]) -> Iterator[None]:
+    """Choose the target's graph mode from the target's layers alone.
+
+    The runner takes the weakest support among all layers, so one draft layer can cost the
+    target its full graphs. This can go when the runner passes `checked_layer_names`.
+    """
+    from vllm.v1.worker.gpu import attn_utils
+
+    judge = attn_utils.get_attn_cg_support
+
+    def judge_target(groups: Any, config: Any, checked_layer_names: Set[str] | None = None) -> Any:
+        if checked_layer_names is None:
+            layers = {name for row in groups for group in row for name in group.layer_names}
+            checked_layer_names = layers - draft_layers
+        return judge(groups, config, set(checked_layer_names))
+
+    with patched(attn_utils, "get_attn_cg_support", judge_target):
+        yield
+
+
+class _CacheWritten(Exception):
+    """Unwinds a forward pass. No flag can reach into a compiled model."""
+
+
+@contextmanager
+def stopping_before_attention(layer: Any) -> Iterator[None]:
+    """End the enclosed forward pass once `layer` has written its keys and values.
+
+    With no drafts to make, vLLM still runs the drafter's attention and MLP and drops the result.
+    This can go when its `skip_sample` leaves them out.
+    """
+
+    def stop(*_args: Any, **_kwargs: Any) -> None:
+        raise _CacheWritten
+
+    with patched(layer.impl, "forward", stop), suppress(_CacheWritten):
+        yield
+
+
+@contextmanager
+def capturable_gdn_metadata() -> Iterator[None]:
+    """Let a graph capture the Gated DeltaNet metadata of a uniform decode batch.
+
+    The builder uploads a mask of its speculative rows from a temporary host buffer, which a
+    replay would read after it was freed. In such a batch every row is speculative, so the
+    mask can be made on the device. This can go when the builder keeps that buffer.
+    """
+    import torch
+    from vllm.v1.attention.backends import gdn_attn
+
+    def all_rows(mask: torch.Tensor, device: torch.device) -> torch.Tensor:
+        assert mask.dtype == torch.bool and mask.all(), "not a uniform decode batch"
+        return torch.ones_like(mask, device=device)
+
+    with patched(gdn_attn, "async_tensor_h2d", all_rows):
+        yield
+
+
+_GPU, _MAMBA = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba"
+_FLA = "vllm.third_party.flash_linear_attention.ops"
+# By module, the kernel parameters that are a count of the batch or a slice at some row of it.
+_BATCH_PARAMETERS = {
+    f"{_GPU}.sample.logprob": "topk topk_ids_stride topk_ids_ptr token_ids_ptr",
+    f"{_GPU}.spec_decode.rejection_sampler": "num_logits",
+    f"{_MAMBA}.ops.causal_conv1d": "batch cache_indices_ptr conv_state_indices_ptr "
+    "has_initial_states_ptr num_accepted_tokens_ptr query_start_loc_ptr",
+    f"{_MAMBA}.ops.gather_initial_states": "has_initial_state_ptr",
+    f"{_FLA}.fused_gdn_prefill_post_conv": "L a_ptr b_ptr stride_a_tok stride_b_tok",
+    f"{_FLA}.fused_sigmoid_gating": "a b cu_seqlens ssm_state_indices num_accepted_tokens",
+    "vllm.model_executor.layers.fused_moe.fused_moe": "EM num_valid_tokens",
+    "vllm.v1.attention.ops.triton_unified_attention": "num_seqs",
+    # A batch of over 1 GiB of logits is verified in slices.
+    **dict.fromkeys(
+        (
+            f"{_GPU}.spec_decode.rejection_sampler_utils",
+            *(f"{_GPU}.sample.{name}" for name in ("bad_words", "gumbel", "logit_bias")),
+            *(f"{_GPU}.sample.{name}" for name in ("min_p", "penalties", "thinking_budget")),
+        ),
+        "idx_mapping_ptr expanded_idx_mapping_ptr expanded_local_pos_ptr pos_ptr req_ids_ptr "
+        "draft_sampled_ptr input_ids_ptr token_ids_ptr",
+    ),
+}
+
+
+def compile_for_any_batch() -> None:
+    """Have Triton compile these kernels of vLLM once, whatever the batch.
+
+    Triton compiles anew when an integer is 1 or a multiple of 16, or a pointer loses its
+    alignment, so no warm-up could meet every case. Call this after the model has imported its
+    kernels and before any runs. It can go when they list these in `do_not_specialize`.
+    """
+    from triton.runtime import KernelInterface
+
+    for module in _BATCH_PARAMETERS.keys() & sys.modules.keys():
+        for kernel in vars(sys.modules[module]).values():
+            while isinstance(kernel, KernelInterface):  # heuristics wrap their kernel
+                for parameter in getattr(kernel, "params", ()):
+                    if parameter.name in _BATCH_PARAMETERS[module].split():
+                        parameter.do_not_specialize = True
+                kernel = kernel.fn
+
+
+def place_groups_on(device: Any) -> None:
+    """Tell vLLM's process groups which device this rank really has.
+
+    On an out-of-tree platform they take the local rank for its index, which is another rank's
+    device under data parallelism or Ray. This can go when they ask the platform, as on CUDA.
+    """
+    from vllm.distributed import parallel_state
+
+    for group in filter(None, (reference() for reference in parallel_state._groups.values())):
+        group.device = device
+        if group.device_communicator is not None:
+            group.device_communicator.device = device
