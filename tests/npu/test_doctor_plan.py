@@ -93,7 +93,7 @@ def test_refusals_name_the_cure(examine, flags, speculation, message):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [([1], "takes a JSON object"), ({"lookup": True}, "names no drafter")]
+    ("settings", "message"), [([1], "takes a JSON object"), ({"lookup": 7}, "true or false")]
 )
 def test_settings_that_name_nothing(settings, message):
     from vllm_accel.config.arguments import check_arguments

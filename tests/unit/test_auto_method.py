@@ -43,7 +43,7 @@ def target(folder, weights=(), hybrid=False):
 
 def resolve(model, settings=None, data_parallel_size=1, **flags):
     args = EngineArgs.__new__(EngineArgs)  # the class's defaults, without loading plugins
-    vars(args).update(speculative_config=settings, **flags)
+    vars(args).update({"additional_config": {}}, speculative_config=settings, **flags)
     parallel = SimpleNamespace(
         pipeline_parallel_size=1,
         data_parallel_size=data_parallel_size,
@@ -113,18 +113,27 @@ def test_the_default_stays_off(tmp_path, weights, settings, flags):
     assert resolve(model, settings, **flags) == (None, SpeculationOptions())
 
 
-def test_ranks_that_step_together_get_one_fixed_depth(tmp_path):
+@pytest.mark.parametrize("given", [{"num_speculative_tokens": 2}, {"num-speculative-tokens": "2"}])
+def test_a_depth_alone_is_the_ceiling_of_the_bundled_head(tmp_path, given):
+    model = target(tmp_path, ["mtp.fc.weight"], hybrid=True)
+    assert resolve(model, given) == ({"method": "mtp", "num_speculative_tokens": 2}, ALL_ON)
+
+
+@pytest.mark.parametrize(("given", "depth"), [(None, 3), ("2", 2), (2.0, 2)])
+def test_ranks_that_step_together_get_one_fixed_depth(tmp_path, given, depth):
     model = target(tmp_path, hybrid=True)
     model.is_moe = True
-    settings, options = resolve(model, {"method": "auto"}, data_parallel_size=2)
-    assert (settings["num_speculative_tokens"], options.auto_depth) == (3, False)
+    settings, options = resolve(
+        model, {"method": "auto", "num_speculative_tokens": given}, data_parallel_size=2
+    )
+    assert (settings["num_speculative_tokens"], options.auto_depth) == (depth, False)
 
 
 @pytest.mark.parametrize(
     ("settings", "flags", "message"),
     [
         ({"method": "auto"}, {}, "needs a drafter"),
-        ({"method": "auto", "lookup": "yes"}, {}, "lookup .* true or false"),
+        ({"method": "auto", "lookup": "maybe"}, {}, "lookup .* true or false"),
         ({"method": "auto", "enable_adaptive_verification": True}, {}, "Remove enable_adaptive"),
         ({"method": "auto"}, {"scheduler_cls": "my.Scheduler"}, "Remove --scheduler-cls"),
         ({"method": "auto"}, {"spec_method": "eagle"}, "Drop one"),

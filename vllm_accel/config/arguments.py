@@ -1,9 +1,7 @@
 """Refuses settings that are misspelt, out of range or another plugin's, before weights load."""
 
 import json
-from collections.abc import Collection
 from dataclasses import fields
-from difflib import get_close_matches
 from typing import Any, Literal, get_args, get_origin
 
 from vllm.config import CompilationConfig, CUDAGraphMode, VllmConfig
@@ -13,7 +11,13 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 
 from vllm_accel.config import vllm_ascend
 from vllm_accel.config.auto import TURN_OFF, given_settings
-from vllm_accel.config.options import SWITCHES
+from vllm_accel.config.options import (
+    ADDITIONAL,
+    SPECULATION,
+    SpeculationOptions,
+    keys_of,
+    refuse_unknown,
+)
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
 
@@ -24,7 +28,7 @@ REPLACED_SPECULATORS = (
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
 )
-SPECULATION, COMPILATION = "--speculative-config", "--compilation-config"
+COMPILATION = "--compilation-config"
 _SIZE_LISTS = (
     "cudagraph_capture_sizes",
     "decode_cudagraph_capture_request_sizes",
@@ -36,7 +40,9 @@ def check_arguments(args: EngineArgs) -> None:
     vllm_ascend.refuse_ascend_quantization(args.quantization)
     if not isinstance(args.speculative_config, dict | None):
         raise AccelError(f"{SPECULATION} takes a JSON object, not {args.speculative_config!r}.")
-    check_speculative_settings(given_settings(args))
+    settings = given_settings(args)
+    check_speculative_settings(settings)
+    SpeculationOptions.parse(settings, args.additional_config)
     sizes = {name: getattr(args.compilation_config, name) for name in _SIZE_LISTS}
     for name, given in (
         *sizes.items(),
@@ -55,15 +61,15 @@ def check_speculative_settings(settings: dict[str, Any]) -> None:
     for key, value in settings.items():
         if hint := vllm_ascend.REMOVED_SPECULATIVE_KEYS.get(key):
             raise AccelError(f"{key} in {SPECULATION} is gone from vLLM. {hint}")
-        _refuse_unknown(SPECULATION, "key", key, [*SWITCHES, *types])
+        if key in keys_of(ADDITIONAL):
+            raise AccelError(f"{key} is not a key of {SPECULATION}. Move it under {ADDITIONAL}.")
+        refuse_unknown(SPECULATION, "key", key, [*keys_of(SPECULATION), *types])
         if key != "method" and get_origin(types.get(key)) is Literal:
-            _refuse_unknown(SPECULATION, key, value, get_args(types[key]))
+            refuse_unknown(SPECULATION, key, value, get_args(types[key]))
     method = settings.get("method")
     if method is not None:
         methods = ["auto", "none", *get_args(SpeculativeMethod), *registered_speculative_methods()]
-        _refuse_unknown(SPECULATION, "method", method, methods)
-    if settings and settings.keys() <= set(SWITCHES):
-        raise AccelError(f'{SPECULATION} names no drafter. Add "method": "auto".')
+        refuse_unknown(SPECULATION, "method", method, methods)
     depth = settings.get("num_speculative_tokens")
     if depth is not None and method != "none" and not _is_count(depth):
         raise AccelError(
@@ -75,7 +81,7 @@ def check_speculative_settings(settings: dict[str, Any]) -> None:
 def _is_count(value: Any) -> bool:
     """As lenient as vLLM, which also takes 3.0 and "3"."""
     try:
-        return float(value).is_integer() and float(value) >= 1
+        return not isinstance(value, bool) and float(value).is_integer() and float(value) >= 1
     except (TypeError, ValueError, OverflowError):
         return False
 
@@ -86,9 +92,9 @@ def check_compilation_flag(text: str) -> None:
     except ValueError:  # vLLM reads more than JSON, and has its own message for the rest
         return
     for key, value in settings.items() if isinstance(settings, dict) else ():
-        _refuse_unknown(COMPILATION, "key", key, [f.name for f in fields(CompilationConfig)])
+        refuse_unknown(COMPILATION, "key", key, [f.name for f in fields(CompilationConfig)])
         if key == "cudagraph_mode" and isinstance(value, str):
-            _refuse_unknown(COMPILATION, key, value.upper(), CUDAGraphMode.__members__)
+            refuse_unknown(COMPILATION, key, value.upper(), CUDAGraphMode.__members__)
 
 
 def check_depth(config: VllmConfig) -> None:
@@ -100,13 +106,4 @@ def check_depth(config: VllmConfig) -> None:
         raise AccelError(
             f"num_speculative_tokens is {config.num_speculative_tokens}, and an EAGLE or MTP head "
             f"drafts at most {MAX_DEPTH}. Set it to {MAX_DEPTH} or less."
-        )
-
-
-def _refuse_unknown(flag: str, kind: str, given: object, valid: Collection[str]) -> None:
-    if given not in valid:
-        by_lower_case = {name.lower(): name for name in valid}
-        (nearest,) = get_close_matches(str(given).lower(), by_lower_case, n=1, cutoff=0)
-        raise AccelError(
-            f"{flag} has no {kind} {given!r}. The nearest valid one is {by_lower_case[nearest]!r}."
         )

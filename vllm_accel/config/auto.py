@@ -1,12 +1,20 @@
 """Turns `method: auto`, `method: none` or silence into settings that vLLM knows."""
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_accel.config.checkpoints import bundles_mtp, declares_mtp, recognise_head
-from vllm_accel.config.options import CEILING, HYBRID_CEILING, SWITCHES, SpeculationOptions
+from vllm_accel.config.options import (
+    CEILING,
+    HYBRID_CEILING,
+    SPECULATION,
+    SpeculationOptions,
+    keys_of,
+    with_underscores,
+)
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
 
@@ -22,14 +30,17 @@ def resolve_speculation(
     """vLLM's speculative settings, with the --spec-* flags folded in, and our own."""
     settings = given_settings(args)
     by_default = not settings and _drafts_by_default(args, target, parallel)
-    if by_default:
-        settings = {"method": "auto"}
+    if by_default or (settings and not settings.get("method") and not settings.get("model")):
+        settings["method"] = "auto"
     if settings.get("method") == "none" or not settings:
-        return None, SpeculationOptions()
+        return None, SpeculationOptions.parse({}, args.additional_config)
     auto = settings.get("method") == "auto"
-    switches = {name: _pop_switch(settings, name, default=auto) for name in SWITCHES}
+    options = SpeculationOptions.parse(settings, args.additional_config, auto=auto)
+    settings = {key: value for key, value in settings.items() if key not in keys_of(SPECULATION)}
+    if (depth := settings.get("num_speculative_tokens")) is not None:
+        settings["num_speculative_tokens"] = int(float(depth))
     if not auto:
-        return settings, SpeculationOptions(**switches)
+        return settings, options
 
     for rival in RIVAL_SETTINGS:
         if settings.get(rival):
@@ -54,12 +65,11 @@ def resolve_speculation(
     settings["num_speculative_tokens"] = ceiling
     if by_default:
         _announce_default(target, ceiling)
-    return settings, SpeculationOptions(auto_depth=not lockstep, **switches)
+    return settings, replace(options, auto_depth=not lockstep)
 
 
 def given_settings(args: EngineArgs) -> dict[str, Any]:
-    given = (args.speculative_config or {}).items()
-    settings = {key.replace("-", "_"): value for key, value in given}
+    settings = with_underscores(args.speculative_config or {})
     for flag, key, value in (
         ("--spec-method", "method", args.spec_method),
         ("--spec-model", "model", args.spec_model),
@@ -70,13 +80,6 @@ def given_settings(args: EngineArgs) -> dict[str, Any]:
         if value is not None:
             settings[key] = value
     return settings
-
-
-def _pop_switch(settings: dict[str, Any], name: str, default: bool) -> bool:
-    value = settings.pop(name, default)
-    if not isinstance(value, bool):
-        raise AccelError(f"{name} in --speculative-config must be true or false, not {value!r}.")
-    return value
 
 
 def _method(settings: dict[str, Any], target: ModelConfig) -> str:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from vllm_accel.config.options import CONFIG_KEY
+from vllm_accel.config.options import OUR_KEYS
 from vllm_accel.errors import AccelError
 
 _GRAPHS = 'Graphs are on by default. To choose them, use "cudagraph_mode" in --compilation-config'
@@ -33,7 +33,7 @@ def ignored_variables() -> list[str]:
     ]
 
 
-def ignored_keys(additional_config: Any) -> list[str]:
+def ignored_keys(additional_config: dict[str, Any]) -> list[str]:
     """A message for each key of --additional-config that nothing will read."""
     from vllm.platforms import current_platform
 
@@ -41,9 +41,9 @@ def ignored_keys(additional_config: Any) -> list[str]:
     none_is_read = current_platform.is_out_of_tree()
     return [
         f"{key} in --additional-config has no effect here. "
-        f"{_REPLACEMENTS.get(key, _NO_REPLACEMENT)}."
-        for key in (additional_config if isinstance(additional_config, dict) else ())
-        if key != CONFIG_KEY and (none_is_read or key in _REPLACEMENTS or "ascend" in key)
+        f"{_REPLACEMENTS.get(name, _NO_REPLACEMENT)}."
+        for key, name in ((key, str(key).replace("-", "_")) for key in additional_config)
+        if key not in OUR_KEYS and (none_is_read or name in _REPLACEMENTS or "ascend" in name)
     ]
 
 
