@@ -95,9 +95,9 @@ def expert_checkpoint(schemes, dtype=torch.bfloat16):
     return Checkpoint(shapes, schemes, dtype)
 
 
-def expected_of_experts(checkpoint, x, logits, renormalize=True):
+def expected_of_experts(checkpoint, x, logits):
     weights, chosen = logits.float().softmax(1).topk(CHOICES)
-    weights /= weights.sum(1, True) if renormalize else 1
+    weights /= weights.sum(1, True)
     total = torch.zeros(x.shape)
     for expert in range(EXPERTS):
         name = f"{PREFIX}.experts.{expert}"
@@ -111,7 +111,7 @@ def expected_of_experts(checkpoint, x, logits, renormalize=True):
 def load_experts(config, monkeypatch):
     whole = factory.make_parallel_config
 
-    def load(checkpoint, renormalize=True, **rank):
+    def load(checkpoint, settings=(), **rank):
         monkeypatch.setattr(
             factory, "make_parallel_config", lambda **k: replace(whole(**k), **rank)
         )
@@ -120,9 +120,9 @@ def load_experts(config, monkeypatch):
         with torch.device("npu"), set_default_torch_dtype(checkpoint.dtype):
             runner = FusedMoEFactory(
                 *(EXPERTS, CHOICES, HIDDEN, INNER),
-                renormalize=renormalize,
                 quant_config=checkpoint.quant_config() if checkpoint.schemes else None,
                 prefix=f"{PREFIX}.experts",
+                **dict(settings),
             )
         tensors = checkpoint.tensors.items()
         list(runner.load_weights((name.partition("experts.")[2], t) for name, t in tensors))
@@ -150,10 +150,20 @@ def test_experts(load_experts, scheme, dtype):
         assert_close(layer(x.npu(), logits.npu()), expected_of_experts(checkpoint, x, logits))
 
 
-def test_weights_of_experts_need_not_sum_to_one(load_experts):
-    checkpoint, (x, logits) = expert_checkpoint({}), batch(4)
-    actual = load_experts(checkpoint, renormalize=False)(x.npu(), logits.npu())
-    assert_close(actual, expected_of_experts(checkpoint, x, logits, renormalize=False))
+UNSUPPORTED = {
+    "the activation gelu": {"activation": "gelu"},
+    "a clamped or shifted SwiGLU": {"swiglu_limit": 7.0},
+    "a bias": {"has_bias": True},
+    "routing weights on its inputs": {"apply_router_weight_on_input": True},
+    "sqrtsoftplus scores": {"scoring_func": "sqrtsoftplus"},
+    "a router of its own": {"custom_routing_function": print},
+}
+
+
+@pytest.mark.parametrize("need", UNSUPPORTED)
+def test_experts_that_would_be_computed_wrongly_are_refused(load_experts, need):
+    with pytest.raises(AccelError, match=rf"{PREFIX}.experts needs {need}\)"):
+        load_experts(expert_checkpoint({}), UNSUPPORTED[need])
 
 
 def test_ignored_experts_keep_their_16_bits(load_experts):

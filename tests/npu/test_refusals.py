@@ -46,6 +46,11 @@ CASES = [
     ("int8 or expert layers this wide", "65536", compressed(intermediate_size=65_536)),
     ("experts through Transformers", "Moe", qwen3_moe() | {"model_impl": "transformers"}),
     ("other kernels or balancing for experts", "--moe-b", qwen3_moe() | {"moe_backend": "triton"}),
+    (
+        "other kernels or balancing for experts",
+        "--expert-placement",
+        qwen3_moe() | {"expert_placement_strategy": "round_robin"},
+    ),
     ("this model family", "Mixtral", model("mixtral", "MixtralForCausalLM")),
     ("quantisation", "float8 static channel weights", compressed({"type": "float"})),
     ("quantisation", "int4 static channel weights", compressed({"num_bits": 4})),

@@ -16,7 +16,11 @@ def ones(*shape, dtype=torch.float32):
 
 
 def route(experts=((2, 0), (1, 2)), dtype=torch.int32, **settings):
-    settings = {"expert_num": 3, "expert_tokens_num_flag": True} | settings
+    settings = {
+        "expert_num": 3,
+        "expert_tokens_num_flag": True,
+        "expert_tokens_num_type": 1,
+    } | settings
     return torch_npu.npu_moe_init_routing_v2(npu([[10], [20]]), npu(experts, dtype), **settings)
 
 
@@ -35,10 +39,13 @@ def grouped_int8(scale):
     return grouped(x=x, weight=weight, output_dtype=BF16, **scales)
 
 
-def combine(places, mode, shape=(4, 1), dtype=torch.float32):
-    rows, scales = npu([1, 10, 100, 1000]).view(shape), npu([[1, 2], [3, 4]], dtype)
-    places = npu(places, torch.int32)
-    return torch_npu.npu_moe_finalize_routing(rows, None, None, None, scales, places, None, mode)
+def combine(places, probs=((1, 2), (3, 4))):
+    rows = npu([[1], [10], [100], [torch.nan]])
+    return torch_npu.npu_moe_token_unpermute(rows, npu(places, torch.int32), npu(probs))
+
+
+def gate(scores=((0.1, 0.8, 0.5, 0.6),), k=2, **settings):
+    return torch_npu.npu_moe_gating_top_k(npu(scores).logit(), k, norm_type=1, **settings)
 
 
 def quant_matmul(inputs=2, outputs=2, dtype=BF16, **settings):
@@ -49,29 +56,36 @@ def quant_matmul(inputs=2, outputs=2, dtype=BF16, **settings):
 
 def test_gating_takes_the_softmax_over_all_experts():
     logits = npu([[1, 5, 2], [4, 1, 3]]).log()
-    weights, experts, rows = torch_npu.npu_moe_gating_top_k_softmax(logits, k=2)
+    weights, experts, _ = torch_npu.npu_moe_gating_top_k(logits, 2)
     torch.testing.assert_close(weights.cpu(), torch.tensor([[5, 2], [4, 3]]) / 8)
-    assert (experts.tolist(), rows.tolist()) == ([[1, 2], [0, 2]], [[0, 2], [1, 3]])
+    assert experts.tolist() == [[1, 2], [0, 2]]
+
+
+def test_a_bias_and_groups_choose_the_experts_but_do_not_weigh_them():
+    assert gate(group_count=2)[1].tolist() == [[1, 0]]
+    assert gate(group_count=2, group_select_mode=1)[1].tolist() == [[3, 2]]
+    weights, experts, _ = gate(bias=npu([1, 0, 0, 0]), routed_scaling_factor=9.0)
+    assert experts.tolist() == [[0, 1]] and weights[0].tolist() == pytest.approx([1, 8])
 
 
 def test_routing_sorts_by_expert_and_leaves_out_those_beyond_its_range():
-    rows, places, ends, _ = (result.flatten().tolist() for result in route())
-    assert (rows, places, ends) == ([10, 20, 10, 20], [2, 0, 1, 3], [1, 2, 4])
-    rows, places, ends, _ = route(active_expert_range=[1, 2])
-    assert (rows[0].item(), places.tolist(), ends.tolist()) == (20, [-1, -1, 0, -1], [1])
+    rows, places, counts, _ = (result.flatten().tolist() for result in route())
+    assert (rows, places, counts) == ([10, 20, 10, 20], [2, 0, 1, 3], [1, 1, 2])
+    rows, places, counts, _ = route(active_expert_range=[1, 2])
+    assert (rows[0].item(), places.tolist(), counts.tolist()) == (20, [-1, -1, 0, -1], [1])
     assert rows[1:].isnan().all()
 
 
 def test_each_group_has_its_own_weight_and_rows_beyond_them_hold_garbage():
     products = grouped((1, 1, 2), weight=npu([1, 2, 3]).view(3, 1, 1).repeat(1, 2, 4))[:, 0]
     assert products[:2].tolist() == [2, 6] and products[2].isnan()
+    assert grouped((1, 2), group_list_type=1)[:, 0].tolist() == [2, 2, 2]
     assert grouped_int8(npu([[1] * 4, [3] * 4], BF16))[:, 0].tolist() == [2, 12, 24]
 
 
-def test_places_are_read_by_column_or_by_row():
-    assert combine([0, 1, 2, 3], 0).flatten().tolist() == [201, 4030]
-    assert combine([0, 1, 2, 3], 2).flatten().tolist() == [21, 4300]
-    assert combine([-1, 1, 2, -1], 3, (2, 2, 1)).flatten().tolist() == [20, 300]
+def test_rows_of_no_weight_and_places_beyond_the_rows_are_not_read():
+    assert combine([0, 1, 2, 4]).flatten().tolist() == [21, 300]
+    assert combine([0, 3, 2, 1], [[1, 0], [3, 4]]).flatten().tolist() == [1, 340]
 
 
 def test_rounding_to_int8_and_back():
@@ -85,7 +99,10 @@ def test_rounding_to_int8_and_back():
 
 
 BROKEN = {
-    "`k` must be positive": lambda: torch_npu.npu_moe_gating_top_k_softmax(ones(1, 2), k=3),
+    "`k` must be positive": lambda: gate(k=3, group_count=2),
+    "`bias` must be torch.float32, not": lambda: gate(bias=ones(4, dtype=BF16)),
+    "must divide the experts": lambda: gate(group_count=3),
+    "`renorm` must be 0": lambda: gate(renorm=1),
     "`expert_idx` must be torch.int32": lambda: route(dtype=torch.int64),
     "one of the 3 experts": lambda: route([[0, 1], [2, -1]]),
     "`active_expert_range` must": lambda: route(active_expert_range=[2, 4]),
@@ -97,9 +114,7 @@ BROKEN = {
     "`x` must be contiguous": lambda: grouped(x=ones(2, 3).t()),
     "`scale` must be torch.bfloat16": lambda: grouped_int8(ones(2, 4)),
     "`scale` must be .groups, N": lambda: grouped_int8(ones(2, 4, 1, dtype=BF16)),
-    "must be 0 to 3 in this": lambda: combine([0, 1, 2, -1], 2),
-    "with drops the rows": lambda: combine([0, 1, 2, 3], 3),
-    "`scales` must be torch.float32": lambda: combine([0, 1, 2, 3], 2, dtype=BF16),
+    "must not be negative": lambda: combine([0, 1, 2, -1]),
     "`x` must be torch.float16": lambda: torch_npu.npu_dynamic_quant(ones(2, 2)),
     "as long as `axis`": lambda: torch_npu.npu_quantize(ones(2, 3), ones(2), None, torch.qint8),
     "at most 65535": lambda: quant_matmul(inputs=65_536),
@@ -112,7 +127,7 @@ BROKEN = {
 
 @pytest.mark.parametrize("rule", BROKEN)
 def test_a_broken_rule_is_named_with_its_page(rule):
-    with pytest.raises(RuntimeError, match=rf"{rule}.*See .*torch_npu-npu_\w+\.md"):
+    with pytest.raises(RuntimeError, match=rf"{rule}.*See github.com/(Ascend|hicann)/"):
         BROKEN[rule]()
         torch.npu.synchronize()
 

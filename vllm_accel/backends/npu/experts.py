@@ -4,6 +4,7 @@ Only one rank's arithmetic is here. vLLM's runner keeps the shared expert and ev
 How many tokens each expert has stays on the device, so a graph can hold the whole layer.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,30 +16,14 @@ from vllm.model_executor.layers.fused_moe import (
     RoutedExperts,
     UnquantizedFusedMoEMethod,
 )
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.utils import replace_parameter
 
+from vllm_accel.backends.npu.routers import NORM_TYPES
 from vllm_accel.backends.npu.w8a8 import quantise
 from vllm_accel.errors import AccelError
 
-# `drop_pad_mode` of npu_moe_finalize_routing, for places that are listed token by token.
-_ALL_PLACED, _SOME_DROPPED = 2, 3
-
-
-@FusedTopKRouter.register_oot
-class NpuRouter(FusedTopKRouter):
-    @property
-    def masks_padding(self) -> bool:
-        return False
-
-    def _compute_routing(
-        self, hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        assert self.scoring_func == "softmax"
-        # A pad token may hold anything, and the operator's page is silent on where NaN goes.
-        logits = router_logits.float().nan_to_num()
-        weights, experts, _rows = torch_npu.npu_moe_gating_top_k_softmax(logits, k=self.top_k)
-        return weights / weights.sum(1, keepdim=True) if self.renormalize else weights, experts
+# `expert_tokens_num_type` and `group_list_type`. Older CANN refuses to make running sums.
+_COUNTS = 1
 
 
 class Routing:
@@ -50,14 +35,15 @@ class Routing:
 
     def __init__(self, layer: "NpuRoutedExperts", x: Tensor, experts: Tensor) -> None:
         self._layer, self._experts = layer, experts  # [tokens, k]
-        # [tokens * k, hidden]; the row of each choice; the end of each local expert's rows.
-        self.rows, self._places, self._ends, _ = torch_npu.npu_moe_init_routing_v2(
+        # [tokens * k, hidden]; the row of each choice; how many rows each local expert has.
+        self.rows, self._places, self._counts, _ = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             experts,
             active_num=experts.numel(),
             expert_num=layer.global_num_experts,
             active_expert_range=layer.local_range,
             expert_tokens_num_flag=True,
+            expert_tokens_num_type=_COUNTS,
         )
 
     def matmul(self, rows: Tensor, weight: Tensor, **scaling: Any) -> Tensor:
@@ -65,7 +51,8 @@ class Routing:
         products: list[Tensor] = torch_npu.npu_grouped_matmul(
             [rows],
             [weight.transpose(1, 2)],
-            group_list=self._ends,
+            group_list=self._counts,
+            group_list_type=_COUNTS,
             group_type=0,
             split_item=2,
             **scaling,
@@ -82,12 +69,12 @@ class Routing:
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         """[tokens, hidden]: the sum of each token's rows, by its `weights`."""
-        mode = _ALL_PLACED
-        if self._layer.expert_map is not None:  # only the mode for 3-D rows takes place -1
-            mode, rows = _SOME_DROPPED, rows.unflatten(0, (weights.shape[1], -1))
-        combined: Tensor = torch_npu.npu_moe_finalize_routing(
-            rows, None, None, None, weights.to(rows.dtype), self._places, None, mode
-        )
+        places, weights = self._places, weights.to(rows.dtype)
+        if self._layer.expert_map is not None:
+            # The kernel would read before the first row at place -1. It reads no row of weight 0.
+            places, weights = places.abs(), weights.masked_fill(places.view_as(weights) < 0, 0)
+        # vllm-ascend found npu_moe_finalize_routing inaccurate on chips.
+        combined: Tensor = torch_npu.npu_moe_token_unpermute(rows, places, weights)
         return combined
 
 
@@ -169,6 +156,21 @@ class NpuInt8ExpertsMethod(_GroupedMethod):
         )
 
 
+def _unsupported_needs(layer: RoutedExperts) -> Iterator[str]:
+    if layer.activation.value != "silu":
+        yield f"the activation {layer.activation.value}"
+    if layer.swiglu_limit or layer.swiglu_beta or layer.swiglu_alpha not in (None, 1):
+        yield "a clamped or shifted SwiGLU"
+    if layer.moe_config.has_bias:
+        yield "a bias"
+    if layer.apply_router_weight_on_input:
+        yield "routing weights on its inputs"
+    if layer.scoring_func not in NORM_TYPES:
+        yield f"{layer.scoring_func} scores"
+    if layer.custom_routing_function is not None or layer.hash_indices_table is not None:
+        yield "a router of its own"
+
+
 # compressed-tensors matches a layer by its class's name, so that has to keep "RoutedExperts".
 @RoutedExperts.register_oot
 class NpuRoutedExperts(RoutedExperts):
@@ -177,7 +179,7 @@ class NpuRoutedExperts(RoutedExperts):
         every = self._expert_map is None
         places = range(self.global_num_experts) if every else self._expert_map.tolist()
         local = [expert for expert, place in enumerate(places) if place >= 0]
-        # vLLM deals experts in turn only for models with expert groups, which are refused.
+        # vLLM deals experts in turn only under a flag that is refused.
         assert local[-1] - local[0] == len(local) - 1
         self.local_range = [local[0], local[-1] + 1]
 
@@ -185,6 +187,11 @@ class NpuRoutedExperts(RoutedExperts):
         self, prefix: str, quant_config: Any, moe_config: FusedMoEConfig
     ) -> FusedMoEMethodBase:
         """The table of refusals lets no quantisation through but compressed-tensors' W8A8."""
+        if needs := ", ".join(_unsupported_needs(self)):
+            raise AccelError(
+                f"The NPU does not support these experts ({prefix} needs {needs}). Serve a model "
+                "whose experts are SwiGLU without bias, chosen by softmax or sigmoid scores."
+            )
         if quant_config is None:
             return NpuExpertsMethod(moe_config)
         quant_config._add_fused_moe_to_target_scheme_map()

@@ -1,18 +1,20 @@
 """The four steps of a mixture of experts: choose, sort, multiply by group, and combine."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_accel.simulator.operators.rules import FLOATS, HALVES, Rules, dtype_of, is_dense
 
-_GATING = Rules("npu_moe_gating_top_k_softmax")
+_GATING = Rules("npu_moe_gating_top_k")
 _INIT = Rules("npu_moe_init_routing_v2")
 _MATMUL = Rules("npu_grouped_matmul")
-_FINALIZE = Rules("npu_moe_finalize_routing")
-_MAX_CHOICES = 1024
+_UNPERMUTE = Rules(
+    "npu_moe_token_unpermute", source="hicann/ops-transformer, moe/moe_token_unpermute"
+)
+_MAX_CHOICES = 512
+_MAX_SCORED = 2048
 _MAX_EXPERTS = 10_240
 _MAX_GROUPS = 1024
 _INNER_LIMIT = 65_536
@@ -20,22 +22,65 @@ _INNER_LIMIT = 65_536
 _SCALE_TYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
 
 
-def check_gating(x: Tensor, finished: Tensor | None = None, k: int = 1) -> None:
+def check_gating(
+    x: Tensor,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    k_group: int = 1,
+    group_count: int = 1,
+    group_select_mode: int = 0,
+    renorm: int = 0,
+    norm_type: int = 0,
+    routed_scaling_factor: float = 1.0,
+    eps: float = 1e-20,
+    **others: object,
+) -> None:
     rules = _GATING
-    rules.simulated(finished is None, "`finished`")
+    rules.no_others(others)
     rules.dtype(FLOATS, x=x)
-    rules.require(x.dim() in (2, 3), "`x` must have 2 or 3 dimensions")
+    rules.require(x.dim() == 2, "`x` must be [tokens, experts]")
+    if bias is not None:
+        rules.dtype([x.dtype], bias=bias)
+        rules.require(bias.shape == x.shape[1:], "`bias` must be [experts]")
+    rules.require(renorm == 0, "`renorm` must be 0")
+    rules.require({norm_type, group_select_mode} <= {0, 1}, "each mode must be 0 or 1")
+    rules.require(0 < k_group <= group_count, "`k_group` must be 1 to `group_count`")
+    size, left = divmod(x.size(1), group_count)
+    # The page asks for more than 2. CANN's tiling asks only for what a group's score reads.
+    rules.require(not left and size > group_select_mode, "`group_count` must divide the experts")
     rules.require(
-        0 < k <= min(x.size(-1), _MAX_CHOICES),
-        f"`k` must be positive, and at most the number of experts and {_MAX_CHOICES}",
+        -(-size // 32) * 32 * group_count <= _MAX_SCORED,
+        f"the groups, each padded to 32, must hold at most {_MAX_SCORED} experts",
     )
+    rules.require(0 < k <= k_group * size, "`k` must be positive, and fit in the chosen groups")
 
 
-def gating(x: Tensor, finished: None = None, k: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    weights, experts = x.float().softmax(-1).topk(k)
+def gating(
+    x: Tensor,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    k_group: int = 1,
+    group_count: int = 1,
+    group_select_mode: int = 0,
+    norm_type: int = 0,
+    routed_scaling_factor: float = 1.0,
+    eps: float = 1e-20,
+    **_: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(1)
+    biased = (scores if bias is None else scores + bias).unflatten(1, (group_count, -1))
+    best_groups = biased.topk(1 + group_select_mode).values.sum(2).topk(k_group).indices
+    dropped = torch.ones(biased.shape[:2], dtype=torch.bool).scatter_(1, best_groups, False)
+    allowed = biased.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    experts = allowed.argsort(dim=1, descending=True, stable=True)[:, :k]
+    weights = scores.gather(1, experts)
+    if norm_type:
+        weights = weights / (weights.sum(1, keepdim=True) + eps)
     # The page does not say which experts NaN gets, so here it gets none that exists.
-    experts.masked_fill_(weights.isnan(), x.size(-1))
-    return weights, experts, torch.arange(experts.numel()).view(k, -1).T.reshape(experts.shape)
+    experts = experts.masked_fill(weights.isnan(), x.size(1))
+    return weights * routed_scaling_factor, experts, _unwritten(*x.shape)
 
 
 def check_init_routing(
@@ -50,10 +95,8 @@ def check_init_routing(
     **others: object,
 ) -> None:
     rules = _INIT
-    rules.simulated(not others, " and ".join(f"`{name}`" for name in others))
-    rules.simulated(
-        expert_tokens_num_flag and expert_tokens_num_type == 0, "any tally but the running sum"
-    )
+    rules.no_others(others)
+    rules.simulated(expert_tokens_num_flag and expert_tokens_num_type == 1, "any tally but counts")
     rules.dtype([*FLOATS, torch.int8], x=x)
     rules.dtype([torch.int32], expert_idx=expert_idx)
     rules.require(
@@ -86,8 +129,8 @@ def init_routing(
     rows = _unwritten(len(experts), x.size(1))
     rows[: len(order)] = x[order // expert_idx.size(1)]
     places = torch.full([len(experts)], -1).index_put_([order], torch.arange(len(order)))
-    ends = experts.bincount(minlength=expert_num)[first:end].cumsum(0)
-    return rows, places, ends, _unwritten(len(experts))
+    counts = experts.bincount(minlength=expert_num)[first:end]
+    return rows, places, counts, _unwritten(len(experts))
 
 
 def check_grouped_matmul(
@@ -99,11 +142,13 @@ def check_grouped_matmul(
     group_list: Tensor | None = None,
     split_item: int = 0,
     group_type: int | None = None,
+    group_list_type: int = 0,
     output_dtype: int | None = None,
     **others: object,
 ) -> None:
     rules = _MATMUL
-    rules.simulated(not others, " and ".join(f"`{name}`" for name in others))
+    rules.no_others(others)
+    rules.simulated(group_list_type in (0, 1), "a sparse `group_list`")
     rules.simulated(len(x) == len(weight) == 1 and group_type == 0, "any but one `x` in row groups")
     rows, weights, result = x[0], weight[0], dtype_of(output_dtype) or x[0].dtype
     rules.require(split_item in (2, 3), "one `x` and one `weight` need `split_item` 2 or 3")
@@ -149,15 +194,17 @@ def grouped_matmul(
     weight: list[Tensor],
     *,
     group_list: Tensor,
+    group_list_type: int = 0,
     scale: list[Tensor] | None = None,
     per_token_scale: list[Tensor] | None = None,
     **_: object,
 ) -> list[Tensor]:
-    rows, edges = x[0], [0, *group_list.tolist()]
+    ends = group_list.cumsum(0) if group_list_type else group_list
+    rows, edges = x[0], [0, *ends.tolist()]
     # The page wants the last group to end with `x`. Expert parallelism leaves rows over.
     _MATMUL.require(
         edges == sorted(edges) and edges[-1] <= len(rows),
-        "`group_list` must be a running sum within the rows of `x`",
+        "`group_list` must be counts or their running sum, within the rows of `x`",
     )
     products = _unwritten(len(rows), weight[0].size(2))
     for group, (start, end) in enumerate(pairwise(edges)):
@@ -167,48 +214,30 @@ def grouped_matmul(
     return [products * per_token_scale[0][:, None] if per_token_scale else products]
 
 
-def check_finalize_routing(
-    rows: Tensor,
-    skip1: Tensor | None,
-    skip2: Tensor | None,
-    bias: Tensor | None,
-    scales: Tensor | None,
-    places: Tensor,
-    experts: Tensor | None,
-    drop_pad_mode: int = 0,
-    k: int = 1,
+def check_unpermute(
+    rows: Tensor, places: Tensor, probs: Tensor | None = None, padded_mode: bool = False
 ) -> None:
-    rules = _FINALIZE
-    plain = all(value is None for value in (skip1, skip2, bias, experts)) and k == 1
-    rules.simulated(plain and scales is not None, "any but a sum by `scales`")
-    assert scales is not None
-    rules.dtype(FLOATS, expanded_permuted_rows=rows)
-    rules.dtype([rows.dtype], scales=scales)
-    rules.dtype([torch.int32], expanded_src_to_dst_row=places)
-    rules.require(drop_pad_mode in range(4), "`drop_pad_mode` must be 0 to 3")
+    rules = _UNPERMUTE
+    rules.require(not padded_mode, "`padded_mode` must be False")
+    rules.simulated(probs is not None, "a call without `probs`")
+    assert probs is not None
+    rules.dtype(FLOATS, permuted_tokens=rows, probs=probs)
+    rules.dtype([torch.int32], sorted_indices=places)
     rules.require(
-        scales.dim() == 2 and places.shape == (scales.numel(),),
-        "`scales` must be [tokens, k] and `expanded_src_to_dst_row` [tokens * k]",
+        rows.dim() == probs.dim() == 2 and places.shape == (probs.numel(),),
+        "`probs` must be [tokens, k] and `sorted_indices` [tokens * k]",
     )
-    if drop_pad_mode % 2:
-        fits = rows.dim() == 3 and len(rows) >= scales.size(1)
-        rules.require(fits, "with drops the rows must be [E, C, hidden], and E at least k")
-    else:
-        fits = rows.dim() == 2 and len(rows) == len(places)
-        rules.require(fits, "without drops the rows must be [tokens * k, hidden]")
+    rules.require(probs.size(1) <= _MAX_CHOICES, f"k must be at most {_MAX_CHOICES}")
 
 
-def finalize_routing(rows: Tensor, *arguments: Any) -> Tensor:
-    scales, places, _, drop_pad_mode, *_ = (*arguments[3:], 0)
-    rows, lowest = rows.flatten(0, -2), -(drop_pad_mode % 2)
-    _FINALIZE.require(
-        ((places >= lowest) & (places < len(rows))).all(),
-        f"`expanded_src_to_dst_row` must be {lowest} to {len(rows) - 1} in this `drop_pad_mode`",
-    )
-    places = places.view(scales.shape) if drop_pad_mode >= 2 else places.view(-1, len(scales)).T
-    chosen = rows[places].float().masked_fill_(places[..., None] < 0, 0)  # [tokens, k, hidden]
-    combined: Tensor = (chosen * scales[..., None]).sum(1)
-    return combined
+def unpermute(rows: Tensor, places: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    """`npu_moe_token_unpermute` ends here, and keeps the second result for its gradient."""
+    places = places.view(probs.shape)
+    # The kernel skips these, so what their rows hold does not matter.
+    skipped = (probs == 0) | (places >= len(rows))
+    _UNPERMUTE.require((skipped | (places >= 0)).all(), "`sorted_indices` must not be negative")
+    chosen = rows[places.masked_fill(skipped, 0)].float() * probs[..., None]  # [tokens, k, hidden]
+    return chosen.masked_fill_(skipped[..., None], 0).sum(1), rows
 
 
 def _unwritten(*shape: int) -> Tensor:

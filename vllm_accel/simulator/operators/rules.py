@@ -27,10 +27,12 @@ def is_dense(matrices: torch.Tensor) -> bool:
 class Rules:
     """The rules of one operator."""
 
-    def __init__(self, operator: str, *, beta: bool = False) -> None:
+    def __init__(self, operator: str, *, beta: bool = False, source: str = "") -> None:
+        """`source` is the repository and folder on GitHub, for an operator that has no page."""
         self._operator = operator
         prefix = "\uff08beta\uff09" if beta else ""
-        self._page = f"{_PAGES}/{prefix}torch_npu-{operator}.md"
+        page = f"{_PAGES}/{prefix}torch_npu-{operator}.md"
+        self._page = f"github.com/{source}" if source else page
 
     def require(self, holds: object, rule: str) -> None:
         if not holds:
@@ -40,6 +42,9 @@ class Rules:
         """For what the device can do and the simulator cannot."""
         if not holds:
             raise SimulatorError(f"{self._operator}: {feature} is not simulated.")
+
+    def no_others(self, arguments: Collection[str]) -> None:
+        self.simulated(not arguments, " and ".join(f"`{name}`" for name in arguments))
 
     def dtype(self, allowed: Collection[torch.dtype], **tensors: torch.Tensor) -> None:
         for name, tensor in tensors.items():

@@ -143,6 +143,7 @@ REFUSALS = (
         lambda c: flags(
             moe_backend=c.kernel_config.moe_backend != "auto",
             enable_eplb=c.parallel_config.enable_eplb,
+            expert_placement_strategy=c.parallel_config.expert_placement_strategy != "linear",
         ),
         DROP,
     ),
