@@ -1,0 +1,304 @@
+"""Split-KV attention over vLLM's paged cache, for a uniform decode batch of chains or trees.
+
+The first kernel cuts all requests' keys into splits of about equal length, so one long request
+among short ones still fills the GPU. The second merges each request's splits in a fixed order.
+Both derive the splits from `seq_lens` on the device, so neither grid depends on the lengths.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from vllm_accel.backends.cuda import hardware
+
+MAX_QUERY_LEN = 64  # the bits of an ancestor mask
+# Stands in for minus infinity, whose difference with itself is NaN.
+_NO_SCORE = tl.constexpr(-1e30)
+
+
+class Tile(NamedTuple):
+    queries: int  # pairs of a token and a query head, in one program
+    keys: int  # of one step of its loop
+    min_steps: int  # of a split: a shorter one costs more to merge than it saves
+    resident: int  # programs for each multiprocessor
+    warps: int
+    stages: int
+
+
+def choose_tile(queries: int, head_size: int, gpu: hardware.Gpu) -> Tile:
+    """For a request that has `queries` pairs of a token and a query head for each KV head."""
+    block = min(max(triton.next_power_of_2(queries), 16), 64)
+    keys = 64 if head_size <= 128 and gpu.shared_bytes > 128 * 1024 else 32
+    return Tile(block, keys, 1 if block < 64 else 2, 2, 4, 5 if head_size <= 128 else 3)
+
+
+@triton.jit
+def _depth(bits):  # type: ignore[no-untyped-def]
+    """How many bits are set, less the token's own."""
+    bits -= (bits >> 1) & 0x5555555555555555
+    bits = (bits & 0x3333333333333333) + ((bits >> 2) & 0x3333333333333333)
+    bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F
+    return ((bits * 0x0101010101010101) >> 56).to(tl.int32) - 1
+
+
+@triton.jit
+def _first_key(seq_len, query_len, WINDOW: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The first key that any of a request's query tokens can see."""
+    return tl.maximum(seq_len - query_len + 1 - WINDOW, 0) if WINDOW else seq_len * 0
+
+
+@triton.jit
+def _count_splits(  # type: ignore[no-untyped-def]
+    seq_lens, query_len, budget, min_steps, WINDOW: tl.constexpr, KEYS: tl.constexpr
+):
+    """Each request's splits. Their sum is below `budget` plus the number of requests."""
+    steps = tl.cdiv(seq_lens - _first_key(seq_lens, query_len, WINDOW), KEYS)
+    return tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), budget), min_steps))
+
+
+@triton.jit(do_not_specialize=["rows", "query_len", "budget", "min_steps", "table_stride"])
+def _split_kernel(  # type: ignore[no-untyped-def]
+    parts_ptr,  # [splits, query_len, HEADS, HEAD_SIZE] each split's own attention output
+    log_sums_ptr,  # [splits, query_len, HEADS] base 2
+    query_ptr,
+    cache_ptr,
+    table_ptr,
+    seq_lens_ptr,
+    ancestors_ptr,
+    scale,
+    rows,
+    query_len,
+    budget,
+    min_steps,
+    table_stride,
+    query_stride,
+    block_stride,
+    head_stride,
+    slot_stride,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROWS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    every_row = tl.arange(0, ROWS)
+    seq_lens = tl.load(seq_lens_ptr + every_row, mask=every_row < rows, other=0)
+    counts = _count_splits(seq_lens, query_len, budget, min_steps, WINDOW, KEYS)
+    ends = tl.cumsum(counts, 0)
+    row = tl.sum((ends <= split).to(tl.int32))
+    if row >= rows:
+        return
+    seq_len = tl.sum(tl.where(every_row == row, seq_lens, 0))
+    count = tl.sum(tl.where(every_row == row, counts, 0))
+    index = split - tl.sum(tl.where(every_row < row, counts, 0))
+    first = _first_key(seq_len, query_len, WINDOW)
+    steps = tl.cdiv(seq_len - first, KEYS)
+    begin = first + index * steps // count * KEYS
+    end = tl.minimum(first + (index + 1) * steps // count * KEYS, seq_len)
+    context = seq_len - query_len
+
+    pair = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
+    exists = token < query_len
+    depth = token
+    if ancestors_ptr is not None:
+        ancestors_ptr += row * query_len
+        bits = tl.load(ancestors_ptr + token, mask=exists, other=1)
+        depth = _depth(bits)
+        if WINDOW and WINDOW < 64:
+            # A window this short can also hide a token's own ancestors.
+            node = tl.arange(0, 64)
+            depths = _depth(tl.load(ancestors_ptr + node, mask=node < query_len, other=1))
+            near = depth[:, None] - depths[None, :] < WINDOW
+            bits &= tl.sum(near.to(tl.int64) << node[None, :].to(tl.int64), 1)
+
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
+    dim = tl.arange(0, DIMS)[None, :]
+    in_head = dim < HEAD_SIZE
+    query_ptr += ((row * query_len + token) * query_stride + head * HEAD_SIZE)[:, None]
+    query = tl.load(query_ptr + dim, mask=exists[:, None] & in_head, other=0.0)
+    table_ptr += row * table_stride
+    cache_ptr += kv_head.to(tl.int64) * head_stride
+
+    peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    output = tl.zeros((QUERIES, DIMS), tl.float32)
+    for start in range(begin, end, KEYS):
+        key = start + tl.arange(0, KEYS)
+        block = tl.load(table_ptr + key // BLOCK_SIZE, mask=key < end, other=0)
+        place = block.to(tl.int64) * block_stride + (key % BLOCK_SIZE) * slot_stride
+        cached = (key < end)[:, None] & in_head
+        keys = tl.load(cache_ptr + place[:, None] + dim, mask=cached, other=0.0)
+        values = tl.load(cache_ptr + place[:, None] + HEAD_SIZE + dim, mask=cached, other=0.0)
+        scores = tl.dot(query, tl.trans(keys)) * scale
+
+        offset = (key - context)[None, :]  # negative for the keys before the query tokens
+        if ancestors_ptr is None:
+            visible = offset <= token[:, None]
+            if WINDOW:
+                visible &= depth[:, None] - offset < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        else:
+            if start + KEYS > context:
+                bit = (bits[:, None] >> (offset & 63).to(tl.int64)) & 1
+                visible = (offset < 0) | ((offset < query_len) & (bit != 0))
+                scores = tl.where(visible, scores, float("-inf"))
+            if WINDOW:
+                inside = (offset >= 0) | (depth[:, None] - offset < WINDOW)
+                scores = tl.where(inside, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        output = tl.dot(weights.to(values.dtype), values, output * decay[:, None])
+        peak = new_peak
+
+    total = tl.maximum(total, 1.0)  # It is less only where no key was visible.
+    cell = (split * query_len + token) * HEADS + head
+    tl.store(log_sums_ptr + cell, peak + tl.log2(total), mask=exists)
+    output *= (1.0 / total)[:, None]
+    tl.store(parts_ptr + cell[:, None] * HEAD_SIZE + dim, output, mask=exists[:, None] & in_head)
+
+
+@triton.jit(do_not_specialize=["rows", "query_len", "budget", "min_steps"])
+def _merge_kernel(  # type: ignore[no-untyped-def]
+    out_ptr,
+    parts_ptr,
+    log_sums_ptr,
+    seq_lens_ptr,
+    rows,
+    query_len,
+    budget,
+    min_steps,
+    out_stride,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    if DEPENDENT:
+        gdc_launch_dependents()
+    head, token, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    every_row = tl.arange(0, ROWS)
+    seq_lens = tl.load(seq_lens_ptr + every_row, mask=every_row < rows, other=0)
+    counts = _count_splits(seq_lens, query_len, budget, min_steps, WINDOW, KEYS)
+    begin = tl.sum(tl.where(every_row < row, counts, 0))
+    end = tl.sum(tl.where(every_row <= row, counts, 0))
+    if DEPENDENT:
+        gdc_wait()
+
+    dim = tl.arange(0, DIMS)
+    peak = tl.full((), _NO_SCORE, tl.float32)
+    total = tl.zeros((), tl.float32)
+    output = tl.zeros((DIMS,), tl.float32)
+    for start in range(begin, end, SPLITS):
+        split = start + tl.arange(0, SPLITS)
+        cell = (split * query_len + token) * HEADS + head
+        log_sums = tl.load(log_sums_ptr + cell, mask=split < end, other=float("-inf"))
+        written = (split < end)[:, None] & (dim < HEAD_SIZE)[None, :]
+        parts = tl.load(parts_ptr + cell[:, None] * HEAD_SIZE + dim, mask=written, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(log_sums))
+        weights, decay = tl.exp2(log_sums - new_peak), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights)
+        output = output * decay + tl.sum(parts * weights[:, None], 0)
+        peak = new_peak
+    out_ptr += (row * query_len + token) * out_stride + head * HEAD_SIZE
+    tl.store(out_ptr + dim, output / tl.maximum(total, 1.0), mask=dim < HEAD_SIZE)
+
+
+def decode_attention(
+    query: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    query_len: int,
+    scale: float,
+    *,
+    window: int | None = None,
+    ancestors: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    dependent: bool = False,
+) -> torch.Tensor:
+    """Attention for `rows` requests, whose last `query_len` cached keys are their own queries.
+
+    Args:
+        query: [rows * query_len, heads, head_size], 16-bit. Only its first stride is free.
+        kv_cache: [blocks, kv_heads, block_size, 2 * head_size], a layer's cache as vLLM's
+            FlashAttention and Triton backends hold it, of the query's type.
+        block_table: [at least rows, blocks of a request].
+        seq_lens: [at least rows], the query tokens included. A row of length 0 gives zeros.
+        query_len: from 1 to 64.
+        scale: of the scores.
+        window: how many positions a token sees, its own included.
+        ancestors: int64 [rows * query_len]. Bit j is set if the token sees its request's j-th
+            query token, itself included, and the number of set bits gives its position.
+            Without it, the mask is causal.
+        out: shaped like `query`. Only its first stride is free.
+        dependent: start while the kernel ahead still runs. That kernel may write the query
+            and the cache, but no other input.
+    """
+    tokens, heads, head_size = query.shape
+    _, kv_heads, block_size, _ = kv_cache.shape
+    rows, group, gpu = tokens // query_len, heads // kv_heads, hardware.describe(query.device)
+    assert query_len <= MAX_QUERY_LEN and kv_cache.dtype == query.dtype
+    tile = choose_tile(query_len * group, head_size, gpu)
+    query_tiles = triton.cdiv(query_len * group, tile.queries)
+    one_wave = tile.resident * gpu.multiprocessors // (query_tiles * kv_heads)
+    budget = max(one_wave - rows + 1, rows)
+    splits = budget + rows - 1
+
+    out = query.new_empty(query.shape) if out is None else out
+    parts = query.new_empty(splits, query_len, heads, head_size, dtype=torch.float32)
+    log_sums = query.new_empty(splits, query_len, heads, dtype=torch.float32)
+    sizes = rows, query_len, budget, tile.min_steps
+    shared = {
+        "HEADS": heads,
+        "HEAD_SIZE": head_size,
+        "WINDOW": window or 0,
+        "ROWS": max(triton.next_power_of_2(rows), 64),
+        "KEYS": tile.keys,
+        "DIMS": max(triton.next_power_of_2(head_size), 16),
+        "DEPENDENT": dependent,
+        "launch_pdl": dependent,
+    }
+    _split_kernel[query_tiles, kv_heads, splits](
+        parts,
+        log_sums,
+        query,
+        kv_cache,
+        block_table,
+        seq_lens,
+        ancestors,
+        scale * math.log2(math.e),
+        *sizes,
+        block_table.stride(0),
+        query.stride(0),
+        *kv_cache.stride()[:3],
+        GROUP=group,
+        BLOCK_SIZE=block_size,
+        QUERIES=tile.queries,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **shared,
+    )
+    _merge_kernel[heads, query_len, rows](
+        out, parts, log_sums, seq_lens, *sizes, out.stride(0), SPLITS=16, num_warps=1, **shared
+    )
+    return out
