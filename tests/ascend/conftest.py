@@ -20,14 +20,15 @@ def device():
 
 @pytest.fixture(scope="session")
 def stock(device):
-    """A context in which vLLM has its own kernels back."""
-    pairs = []
-    for name, (original, _) in dispatcher._registry.items():
-        module, _, attribute = name.rpartition(".")
-        pairs.append((getattr(import_module(module), attribute), original))
+    """A context in which vLLM has its own kernels back, but not its biased hash unless asked."""
 
     @contextmanager
-    def context():
+    def context(hash_too=False):
+        pairs = []
+        for name, (original, _) in dispatcher._registry.items():
+            module, _, attribute = name.rpartition(".")
+            if hash_too or "murmur3" not in attribute:
+                pairs.append((getattr(import_module(module), attribute), original))
         dispatcher._rebind_impls(pairs)
         try:
             yield

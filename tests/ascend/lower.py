@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import ascendnpuir
 import triton
@@ -20,10 +21,9 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.ascend import compiler as ascend
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import type_canonicalisation_dict
 
 CHIP = "Ascend910B3"
+TARGET = GPUTarget("npu", CHIP, 0)
 # What triton-ascend passes by default, and last, what TRITON_ALL_BLOCKS_PARALLEL adds.
 BISHENGIR = [
     str(Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"),
@@ -41,6 +41,10 @@ REACHED_LAST_STAGE = "External hivmc run fails"
 MASK_PASSES = ["--discrete-mask-access-conversion", "--triton-to-unstructure"]
 WHOLE_BLOCK_STORE = re.compile(r"tt\.store %[^ ,]+, %[^ ,]+ [^:]*: tensor<(?!1x!)")
 WHOLE_BLOCK_LOAD = re.compile(r"tt\.load %[^ ,]+ [^:]*: tensor<(?!1x!)")
+UNSIGNED_SHIFT = re.compile(r"(%\w+) = arith\.shrui %\w+, (%\w+) : tensor<[\dx]+i(\d+)>")
+CONSTANT = re.compile(r"(%\w+) = arith\.constant dense<(-?\d+)>")
+# A value of each type that the JIT does not specialise on.
+SCALARS = {"u1": False, "i32": 7, "i64": 2**32 + 7, "u64": 2**63 + 7, "fp32": 0.5}
 
 
 def decode(value, functions):
@@ -94,29 +98,57 @@ def check_masks(module, folder, loads):
         raise ValueError("a load loses its mask")
 
 
-def to_linalg(job, folder):
-    kernel = rebuild(job, folder)
-    signature, constants = {}, {}
-    for name in kernel.arg_names:
-        kind, value = job["args"][name]
-        if kind == "const":
-            constants[name] = decode(value, {})
-        elif kind == "ptr":
-            signature[name] = "*" + type_canonicalisation_dict[value.removeprefix("torch.")]
+def check_shifts(module):
+    """Refuse a right shift of an unsigned vector, unless a mask clears the bits that came in.
+
+    The compiler makes such a shift signed.
+    """
+    text = str(module)
+    constants = {name: int(value) for name, value in CONSTANT.findall(text)}
+    for shift in UNSIGNED_SHIFT.finditer(text):
+        result, bits, width = shift.groups()
+        limit = 1 << (int(width) - constants[bits]) if bits in constants else 0
+        scope = text[shift.end() :].partition(f"{result} = ")[0]  # a later region may reuse it
+        for use in re.findall(rf".*{result}\b.*", scope):
+            operands = re.search(r"arith\.andi (%\w+), (%\w+)", use)
+            if not (operands and any(0 <= constants.get(x, -1) < limit for x in operands.groups())):
+                raise ValueError("an unsigned shift is not masked")
+
+
+def through_jit(kernel, job):
+    """What triton-ascend's own launch hands to its compiler, after binding and hashing it."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: TARGET,
+        )
+    )
+    triton.compiler.compile = lambda source, **_: source
+    arguments = {}
+    for name, (kind, value) in job["args"].items():
+        if kind == "ptr":
+            arguments[name] = SimpleNamespace(dtype=value, data_ptr=lambda: 0)
         else:
-            signature[name] = "i1" if value == "u1" else value
-    backend = ascend.AscendBackend(GPUTarget("npu", CHIP, 0))
+            arguments[name] = decode(value, {}) if kind == "const" else SCALARS[value]
+    source = kernel.run(**arguments, **job["options"], grid=(1,), warmup=True)
+    source.hash()  # resolves every attribute that the kernel names, also in a dead branch
+    return source
+
+
+def to_linalg(job, folder):
+    source = through_jit(rebuild(job, folder), job)
+    backend = ascend.AscendBackend(TARGET)
     options = backend.parse_options(job["options"])
-    if unknown := job["options"].keys() - vars(options).keys():
-        raise TypeError(f"triton-ascend has no launch option {sorted(unknown)}")
     context = ir.context()
     ir.load_dialects(context)
     metadata = {"hash": "", **vars(options)}
-    module = ASTSource(kernel, signature, constants).make_ir(
+    module = source.make_ir(
         options, backend.get_codegen_implementation(), backend.get_module_map(), context
     )
     module = ascend.make_ttir(module, metadata, options)
     check_masks(module, folder, job["load_masks"])
+    check_shifts(module)
     linalg = ascend.ttir_to_linalg(module, metadata, options, named_ops=True)
     return ascend._parse_linalg_metadata(linalg, metadata)[0]
 

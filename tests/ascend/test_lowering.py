@@ -97,6 +97,7 @@ def test_the_check_fails_each_kernel_that_we_replace(device, stock):
         "_bias_kernel": "a load loses its mask",
         "_compact_sampling_mask_kernel": "ub overflow",
         "_fill_logprob_token_ids_kernel": "triton-adapter",
+        "_gumbel_sample_kernel": "an unsigned shift is not masked",
         "_num_nans_kernel": "NoneType",
         "_penalties_kernel": "ub overflow",
         "_rejection_kernel": "uint64",
@@ -104,7 +105,7 @@ def test_the_check_fails_each_kernel_that_we_replace(device, stock):
         "_topk_topp_kernel": "triton-adapter",
         "_update_committed_marker_cache_kernel": "chained boolean",
     }
-    with stock(), recording() as launches:
+    with stock(hash_too=True), recording() as launches:
         sample_every_way(VOCAB_SIZES[0], torch.bfloat16, device)
         by_name = {launch["name"]: launch for launch in launches}
         by_name["_penalties_kernel"]["args"]["BLOCK_SIZE"] = ["const", 8192]

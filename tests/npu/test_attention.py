@@ -70,14 +70,14 @@ def test_pad_requests_and_pad_tokens_give_zeros(head_size):
     assert output[5:].cpu().eq(0).all()
 
 
-@pytest.mark.parametrize(("head_size", "calls"), [(128, 1), (64, 3)])
-def test_requests_share_calls(monkeypatch, head_size, calls):
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_any_batch_takes_one_call(monkeypatch, head_size):
     made = []
     operator = SimpleNamespace(out=lambda *args, **kwargs: made.append(kwargs["input_layout"]))
     monkeypatch.setattr(torch_npu, "npu_fused_infer_attention_score", operator)
-    layer = PagedLayer(head_size)
+    layer = PagedLayer(head_size, window=4)
     layer.attend(layer.queries(19).npu(), layer.metadata([1, 1, 4, 4, 9], [9] * 5))
-    assert made == ["TND" if head_size == 128 else "BSND"] * calls
+    assert made == ["TND"]
 
 
 def new_builder(num_blocks, block_size=BLOCK, hybrid=False):
@@ -111,7 +111,7 @@ def test_a_soft_cap_is_refused():
 
 
 @pytest.mark.parametrize("whole_pages", [False, True])
-def test_kv_writes_reach_their_slots_and_pads_only_the_null_block(whole_pages):
+def test_kv_writes_reach_their_slots_and_pads_write_nothing(whole_pages):
     layer = PagedLayer(64, whole_pages=whole_pages)
     slots = torch.tensor([BLOCK, -1, 3 * BLOCK - 1, 5 * BLOCK + 7, -1])
     fused = layer.random(len(slots) + 2, 2, layer.kv_heads, layer.head_size)
@@ -122,4 +122,4 @@ def test_kv_writes_reach_their_slots_and_pads_only_the_null_block(whole_pages):
     expected = layer.cache_cpu.flatten(1, 2).clone()
     expected[:, slots[slots >= 0]] = fused[: len(slots)][slots >= 0].flatten(2).transpose(0, 1)
     written = layer.cache.transpose(0, 1).cpu().flatten(1, 2)
-    assert torch.equal(written[:, BLOCK:], expected[:, BLOCK:])
+    assert torch.equal(written, expected)

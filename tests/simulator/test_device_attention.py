@@ -103,10 +103,10 @@ def test_keys_need_not_be_paged():
     batch.check("BSND", lambda *_: True, key=key, value=value, block_table=None, block_size=0)
 
 
-def test_the_workspace_must_suit_the_lengths_and_is_written_to():
+def test_the_workspace_must_suit_the_batch_and_is_written_to():
     arguments = Batch().arguments()
     out = [torch.empty_like(arguments["query"]), torch.empty(1, device="npu")]
-    short = get_max_workspace(**arguments | {"actual_seq_lengths_kv": [1, 1, 2]})
+    short = get_max_workspace(**Batch(queries=(1, 1, 1)).arguments())
     with pytest.raises(SimulatorError, match="workspace"):
         attend.out(**arguments, workspace=short, out=out)
     longest = get_max_workspace(**arguments | {"actual_seq_lengths_kv": [256] * 3}).zero_()
@@ -123,7 +123,7 @@ BROKEN = [
     ("TND", each(torch.Tensor.float), "`query` must be torch.float16 or"),
     ("TND", each(torch.Tensor.bfloat16, "key"), "`key` must be torch.float16"),
     ("TND", each(lambda t: t.repeat(1, 1, 2)[..., :SIZE], "query"), "must be contiguous"),
-    ("TND", each(lambda t: t[..., : t.size(-1) // 2].contiguous()), "TND takes head size 128"),
+    ("TND", each(lambda t: t.repeat(1, 1, 4)), "TND takes head sizes up to 256"),
     ("TND", each(torch.Tensor.cpu, "block_table"), "must be on the NPU"),
     ("TND", each(torch.Tensor.long, "block_table"), "must be torch.int32"),
     ("TND", each(lambda t: t[:2], "block_table"), "a row for each of the 3"),

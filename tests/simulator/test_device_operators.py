@@ -87,6 +87,12 @@ def test_scatter_writes_its_slots_alone_and_spoils_a_repeated_one():
     assert not torch.isin(cache[:, 1], new).any()
 
 
+def test_scatter_skips_a_negative_slot():
+    new, cache = scatter([-1, 7, -129])
+    assert torch.equal(cache[:, 7], new[:, 1])
+    assert not cache[:, :7].any()
+
+
 def mrope(position=0, size=32, dtype=torch.float16):
     heads = random(1, size, dtype=torch.float16)
     torch_npu.npu_mrope(integers(position), heads, heads, random(4, size, dtype=dtype), size)
@@ -110,14 +116,12 @@ BROKEN = {
     "`cos_sin_cache` must be torch.float16": lambda: mrope(dtype=torch.float32),
     "index the 4 rows": lambda: mrope(position=-1),
     "`r1` and `r2` must": lambda: torch_npu.npu_rotary_mul(random(1, 3, 2, 8), *random(2, 3, 1, 8)),
-    "from 1 to 1024": lambda: torch_npu.npu_top_k_top_p(random(1, 2000), None, integers(1025)),
     "`k` must be torch.int32": lambda: torch_npu.npu_top_k_top_p(
         random(1, 4), None, integers(1, dtype=torch.int64)
     ),
     "at most 65535": lambda: int8_matmul(outputs=65_536),
     "`antiquant_scale` must be .1.": lambda: int8_matmul(scales=3),
     "cache_mode": lambda: scatter(cache_mode="PA_NZ"),
-    "slot -1": lambda: scatter([0, 1, -1]),
     "slot 8": lambda: scatter([0, 1, 8]),
     "`slot_mapping` must be .tokens": lambda: scatter([0, 1]),
     "`key` must be contiguous": lambda: scatter(key=random(3, 4, 8)[:, :2]),

@@ -151,3 +151,16 @@ def test_the_compile_hook_hears_of_each_variant_once(monkeypatch):
         heard.clear()
         fill[(1,)](*arguments)
         assert bool(heard) == compiles, arguments[1:]
+
+
+@triton.jit
+def shift(results, words):
+    offsets = tl.arange(0, 2)
+    tl.store(results + offsets, tl.load(words + offsets).to(tl.uint32) >> 28)
+    tl.store(results + 2, tl.load(words).to(tl.uint32) >> 28)
+
+
+def test_an_unsigned_vector_shifts_as_if_signed_and_a_scalar_does_not():
+    results = torch.empty(3, dtype=torch.int64, device="npu")
+    shift[(1,)](results, torch.tensor([0x9000_0000, 0x7000_0000]).npu())
+    assert results.tolist() == [0xFFFF_FFF9, 7, 9]

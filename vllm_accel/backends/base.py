@@ -74,6 +74,9 @@ class DeviceBackend(ABC):
         """Make a device current. Needed only where it is not `known_to_vllm`."""
         raise NotImplementedError
 
+    def set_up_worker(self, config: "VllmConfig", device: "torch.device") -> None:  # noqa: B027
+        """Tune and check a device that `open_device` opened, before its ranks connect."""
+
     def max_graphs(self, config: "VllmConfig") -> int | None:
         """`capabilities.max_graphs`, or fewer where a graph's collectives also count."""
         return self.capabilities.max_graphs

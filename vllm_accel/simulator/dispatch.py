@@ -47,7 +47,9 @@ class DeviceOperator:
         op: torch._ops.OpOverload,
         compute: Callable[..., Any] | None = None,
         check: Callable[..., None] | None = None,
+        meta: Callable[..., Any] | None = None,  # where the operator's own is missing or wrong
     ) -> None:
+        self._meta = meta or op
         self._op = op
         self._name = op.name()
         self._compute = compute or op
@@ -123,7 +125,7 @@ class DeviceOperator:
         if not self._allocates and not self._outs:
             return _Plan(device, waits)
         try:
-            results = self._op(*to_meta(args), **{k: to_meta(v) for k, v in kwargs.items()})
+            results = self._meta(*to_meta(args), **{k: to_meta(v) for k, v in kwargs.items()})
         except RuntimeError as error:
             if isinstance(error, NotImplementedError) or _DATA_DEPENDENT & set(self._op.tags):
                 return _Plan(device, waits=True, on_host=True)

@@ -17,7 +17,14 @@ _stock_min_max = interpreter.ReduceOps.min_max
 
 
 class _Builder(interpreter.InterpreterBuilder):
-    """Adds bf16, whose bits the interpreter would treat as integers, and takes away fp64."""
+    """Adds bf16, whose bits the interpreter would treat as integers, and Ascend's faults."""
+
+    def create_lshr(self, left: TensorHandle, right: TensorHandle) -> TensorHandle:
+        """Huawei's compiler shifts a vector of uint16 or uint32 as if it were signed."""
+        if left.data.size == 1 or left.data.dtype not in (np.uint16, np.uint32):
+            return super().create_lshr(left, right)
+        shifted = self.create_ashr(left, right)
+        return TensorHandle(shifted.data.view(left.data.dtype), left.dtype.scalar)
 
     def get_bf16(self, value: float) -> TensorHandle:
         return _to_bf16(self.get_fp32(value))

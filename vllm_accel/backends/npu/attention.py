@@ -24,12 +24,12 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_accel.backends.npu import cache_limit
 from vllm_accel.backends.npu.fused_attention import (
+    AttentionCall,
     AttentionInputs,
     PagedCache,
-    attention_calls,
     new_causal_mask,
 )
-from vllm_accel.backends.npu.graph_parameters import current_recorder
+from vllm_accel.backends.npu.graph_parameters import run_or_capture
 from vllm_accel.backends.npu.refusals import BLOCK_SIZE, HEAD_SIZES
 from vllm_accel.errors import AccelError
 
@@ -148,9 +148,7 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
             value[:num_tokens].contiguous(),
             cache.keys.unflatten(-1, (-1, self.head_size)),
             cache.values.unflatten(-1, (-1, self.head_size)),
-            # Pad tokens have slot -1, which is outside the operator's documented range. They
-            # go to vLLM's null block, which holds no request's data.
-            cache.slots(slot_mapping[:num_tokens].clamp(min=0)),
+            cache.slots(slot_mapping[:num_tokens]),
             cache_mode="Norm",
         )
 
@@ -171,8 +169,7 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
         query_lens, seq_lens = attn_metadata.query_lens, attn_metadata.seq_lens
         num_tokens = sum(query_lens)
         if num_tokens < len(output):
-            # A NaN left in a pad row would reach the null block, and from there the masked
-            # part of a sliding window.
+            # Later layers route and quantise pad rows too, which a NaN would upset.
             output[num_tokens:].zero_()
         cache = PagedCache.of(kv_cache)
         inputs = AttentionInputs(
@@ -183,14 +180,8 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
             self.scale,
             self.sliding_window,
         )
-        recorder = current_recorder()
-        assert recorder is None or len(set(query_lens)) == 1, "only uniform batches are captured"
-        for call in attention_calls(query[:num_tokens], output[:num_tokens], inputs, query_lens):
-            if recorder is None:
-                call.run(seq_lens[call.rows])
-            else:
-                call.release_activations()
-                recorder.capture(call, attn_metadata.draft_step, seq_lens[call.rows])
+        call = AttentionCall(query[:num_tokens], output[:num_tokens], inputs, query_lens)
+        run_or_capture(call, attn_metadata.draft_step, seq_lens)
         return output
 
 

@@ -46,6 +46,11 @@ class NpuBackend(DeviceBackend):
         torch_npu.npu.set_device(device)
         return device
 
+    def set_up_worker(self, config: "VllmConfig", device: torch.device) -> None:
+        from vllm_accel.backends.sampler_check import check_sampler
+
+        check_sampler(device)
+
     def max_graphs(self, config: "VllmConfig") -> int:
         assert self.capabilities.max_graphs is not None
         return self.capabilities.max_graphs // streams_per_graph(config)

@@ -1,19 +1,17 @@
-"""Paged attention as calls of `npu_fused_infer_attention_score`, in documented layouts only.
+"""Paged attention as one call of `npu_fused_infer_attention_score`, in layout TND.
 
-The operator's page allows ragged batches (layout TND) for head size 128 alone. Other head
-sizes use BSND, where a batch is rectangular, and so take one call for each run of requests
-with equal query lengths. vLLM sorts a batch by query length, so the runs are few.
+The operator's page allows that layout for head size 128 alone. CANN 9 takes any size up to 256
+when the cache is paged and has three dimensions, and vllm-ascend relies on it.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch_npu
 
-_RAGGED_HEAD_SIZE = 128
 _MASK_SIZE = 2048
 # Values of `sparse_mode`. Both align the last query with the last key.
 _CAUSAL = 3
@@ -49,7 +47,8 @@ class PagedCache(NamedTuple):
         return block_table if self.spread == 1 else block_table * self.spread
 
     def slots(self, slots: torch.Tensor) -> torch.Tensor:
-        # The block size is a power of two, so the mask leaves a block's first slot.
+        # The block size is a power of two, so the mask leaves a block's first slot. A pad
+        # token's slot stays negative, and the operator skips it.
         return slots if self.spread == 1 else slots + (slots & -self.keys.shape[1])
 
 
@@ -70,40 +69,32 @@ class AttentionCall:
 
     def __init__(
         self,
-        query: torch.Tensor,
-        output: torch.Tensor,
+        query: torch.Tensor,  # [T, num_heads, head_size]
+        output: torch.Tensor,  # the same
         inputs: AttentionInputs,
-        rows: slice,
         query_lens: list[int],
     ) -> None:
-        """`query` and `output` are [T, N, D] for a ragged batch, and otherwise [B, S, N, D]."""
-        self.rows = rows
         self.batch_shape = (len(query_lens), max(query_lens))
         num_heads, head_size = query.shape[-2:]
         _, block_size, kv_width = inputs.key_cache.shape
         self._capacity = inputs.block_table.shape[1] * block_size
-        self._args = (query, inputs.key_cache, inputs.value_cache)
+        self._args = (query.contiguous(), inputs.key_cache, inputs.value_cache)
         # The second output is the log-sum-exp, which stays unwritten.
         self._out = [output, query.new_empty(1, dtype=torch.float32)]
         self._options: dict[str, Any] = {
-            "block_table": inputs.block_table[rows],
+            "block_table": inputs.block_table[: len(query_lens)],
             "block_size": block_size,
             "num_heads": num_heads,
             "num_key_value_heads": kv_width // head_size,
             "scale": inputs.scale,
+            "input_layout": "TND",
+            "actual_seq_lengths": [*accumulate(query_lens)],
+            "atten_mask": inputs.mask,
+            "sparse_mode": _CAUSAL,
         }
-        if query.dim() == 3:
-            self._options |= {
-                "input_layout": "TND",
-                "actual_seq_lengths": [*accumulate(query_lens)],
-            }
-        else:
-            self._options |= {"input_layout": "BSND", "actual_seq_lengths": query_lens}
         if inputs.sliding_window is not None:
-            self._options |= {"atten_mask": inputs.mask, "sparse_mode": _BAND}
-            self._options |= {"pre_tokens": inputs.sliding_window - 1, "next_tokens": 0}
-        elif query.dim() == 3 or query.shape[1] > 1:
-            self._options |= {"atten_mask": inputs.mask, "sparse_mode": _CAUSAL}
+            window = {"pre_tokens": inputs.sliding_window - 1, "next_tokens": 0}
+            self._options |= {"sparse_mode": _BAND, **window}
         self.workspace_key: Hashable = (query.shape, kv_width, inputs.sliding_window)
 
     def run(self, seq_lens: list[int], workspace: torch.Tensor | None = None) -> None:
@@ -128,32 +119,3 @@ class AttentionCall:
         self._options["block_table"] = weak(self._options["block_table"])
         self._args = (weak(self._args[0]), *self._args[1:])
         self._out[0] = weak(self._out[0])
-
-
-def attention_calls(
-    query: torch.Tensor, output: torch.Tensor, inputs: AttentionInputs, query_lens: list[int]
-) -> Iterator[AttentionCall]:
-    """The calls that fill `output`, [T, N, D]. Run each before asking for the next."""
-    query = query.contiguous()
-    windowed = inputs.sliding_window is not None
-    if query.shape[-1] == _RAGGED_HEAD_SIZE and not (windowed and max(query_lens) == 1):
-        yield AttentionCall(query, output, inputs, slice(len(query_lens)), query_lens)
-        return
-
-    first_row = first_token = 0
-    for query_len, run in groupby(query_lens):
-        run_lens = list(run)
-        rows = slice(first_row, first_row + len(run_lens))
-        tokens = slice(first_token, first_token + sum(run_lens))
-        first_row, first_token = rows.stop, tokens.stop
-        run_query = query[tokens].unflatten(0, (-1, query_len))
-        run_output = output[tokens].unflatten(0, (-1, query_len))
-        if windowed and query_len == 1:
-            # With S = 1 the operator takes its decode branch, which ignores the band. A second
-            # row, beyond the actual length, keeps it in the other branch.
-            wide_query = torch.cat((run_query, run_query), dim=1)
-            wide_output = torch.empty_like(wide_query)
-            yield AttentionCall(wide_query, wide_output, inputs, rows, run_lens)
-            run_output.copy_(wide_output[:, :1])
-        else:
-            yield AttentionCall(run_query, run_output, inputs, rows, run_lens)

@@ -36,6 +36,9 @@ class UpdatableCall(Protocol):
     def run(self, seq_lens: list[int], workspace: torch.Tensor | None = None) -> None:
         """Enqueue the operator on the current stream."""
 
+    def release_activations(self) -> None:
+        """Keep only the addresses of what a graph's pool may own."""
+
 
 class AclGraphResources:
     """What all graphs of a device share. They replay one at a time, so one of each will do."""
@@ -75,6 +78,7 @@ class Recorder:
 
     def capture(self, call: UpdatableCall, step: int, seq_lens: list[int]) -> None:
         """Capture `call` so that each replay gives it the lengths of draft step `step`."""
+        call.release_activations()
         if call.workspace_key not in self._workspaces:
             self._workspaces[call.workspace_key] = self._resources.workspace_for(call)
         workspace = self._workspaces[call.workspace_key]
@@ -91,15 +95,17 @@ class Recorder:
 _recorder: ContextVar[Recorder | None] = ContextVar("acl_recorder", default=None)
 
 
-def current_recorder() -> Recorder | None:
-    """The recorder of the capture in progress, or None if operators run at once."""
-    recorder = _recorder.get()
-    if recorder is None and npu.is_current_stream_capturing():
+def run_or_capture(call: UpdatableCall, step: int, seq_lens: list[int]) -> None:
+    """Run `call` now, or make it a site of the full graph that is being captured."""
+    if (recorder := _recorder.get()) is not None:
+        recorder.capture(call, step, seq_lens)
+    elif npu.is_current_stream_capturing():
         raise RuntimeError(
             "Attention is being captured outside GraphParameters.recording, so every replay "
             "would use the lengths of the capture."
         )
-    return recorder
+    else:
+        call.run(seq_lens)
 
 
 class AclGraphParameters(GraphParameters):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -9,7 +10,8 @@ from vllm_accel.simulator.dispatch import DeviceOperator
 from vllm_accel.simulator.errors import SimulatorError
 from vllm_accel.simulator.operators import attention, cache, experts, layers, quantised, sampling
 
-_REFERENCES: dict[str, tuple[Callable[..., object], Callable[..., None]]] = {
+# The CPU kernel, its check and, where torch_npu's will not do, its meta kernel.
+_REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "_npu_moe_token_unpermute": (experts.unpermute, experts.check_unpermute),
     "npu_add_rms_norm": (layers.add_rms_norm, layers.check_add_rms_norm),
     "npu_dynamic_quant": (quantised.dynamic_quant, quantised.check_dynamic_quant),
@@ -23,7 +25,7 @@ _REFERENCES: dict[str, tuple[Callable[..., object], Callable[..., None]]] = {
     "npu_rotary_mul": (layers.rotary_mul, layers.check_rotary_mul),
     "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),
     "npu_swiglu": (layers.swiglu, layers.check_swiglu),
-    "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p),
+    "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p, sampling.meta),
     "npu_weight_quant_batchmatmul": (quantised.matmul, quantised.check_matmul),
 }
 # These take other lengths on every call, so they check and launch for themselves.

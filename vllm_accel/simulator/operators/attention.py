@@ -37,11 +37,11 @@ def attend_out(
     )
     scratch = None
     if workspace is not None:
-        needed = _workspace_bytes(call, kv_lengths)
+        needed = _workspace_bytes(call)
         RULES.require(
             on_npu(workspace) and workspace.nbytes >= needed,
-            f"these lengths need a device workspace of {needed} bytes, not {workspace.nbytes}: "
-            "ask get_max_workspace about the largest batch and the longest context",
+            f"this call needs a device workspace of {needed} bytes, not {workspace.nbytes}: "
+            "ask get_max_workspace about the largest batch",
         )
         scratch = alias(workspace).view(-1).view(torch.uint8)[:needed]
     frozen = dataclasses.replace(call, **{name: freeze(v) for name, v in vars(call).items()})
@@ -51,13 +51,13 @@ def attend_out(
 
 
 def get_max_workspace(*args: Tensor, **kwargs: Any) -> Tensor:
-    call, _, kv_lengths = parse(*args, **kwargs)
-    return call.query.new_empty(_workspace_bytes(call, kv_lengths), dtype=torch.uint8)
+    call, _, _ = parse(*args, **kwargs)
+    return call.query.new_empty(_workspace_bytes(call), dtype=torch.uint8)
 
 
-def _workspace_bytes(call: Call, kv_lengths: list[int]) -> int:
-    """CANN's formula is not published. This one grows with the queries and with the context."""
-    return 1024 + 4 * (call.query.numel() // call.head_size + max(kv_lengths))
+def _workspace_bytes(call: Call) -> int:
+    """Like CANN's maximum, this ignores the lengths. CANN's is far larger."""
+    return 1024 + 4 * (call.query.numel() // call.head_size)
 
 
 def _kernel(

@@ -102,10 +102,12 @@ def _check_tensors(call: Call) -> None:
     )
     RULES.require(size <= 512 and size % 16 == 0, "head size must be a multiple of 16, up to 512")
     if layout == "TND":
-        # 64 is on the page of the _v2 operator, which calls the same CANN kernel.
+        # The page is behind CANN 9, whose tiling takes any size up to 256 for such a cache.
+        any_size = call.block_table is not None and call.key.dim() == 3 and size <= 256
         RULES.require(
-            size == 128 or (size in (64, 192) and heads == call.kv_heads),
-            f"TND takes head size 128, or 64 and 192 without grouped queries; not {size}",
+            any_size or size == 128 or (size in (64, 192) and heads == call.kv_heads),
+            "TND takes head sizes up to 256 with a paged cache of three dimensions, and otherwise "
+            f"128, or 64 and 192 without grouped queries; not {size}",
         )
     RULES.require(call.inner_precise in range(2 if call.decodes else 4), "bad `inner_precise`")
 
@@ -165,7 +167,7 @@ def _check_dense_kv(call: Call, kv_lengths: list[int]) -> None:
 def _check_pages(call: Call, table: Tensor, kv_lengths: list[int]) -> None:
     block, heads, size = call.block_size, call.kv_heads, call.head_size
     if call.input_layout == "TND":
-        step, largest = 16, 1024
+        step, largest = 16, 1024 if size == 128 else 512
     else:
         step, largest = 16 if call.decodes else 128, 512
     RULES.require(

@@ -49,14 +49,15 @@ def scatter(
     slot_mapping: Tensor,
     **_: object,
 ) -> None:
-    slots = Counter(slot_mapping.tolist())
+    written = slot_mapping >= 0  # CANN's kernel skips a negative slot, as a pad token has
+    slots = Counter(slot_mapping[written].tolist())
     capacity = key_cache.size(0) * key_cache.size(1)
     for slot in slots:
-        _RULES.require(0 <= slot < capacity, f"slot {slot} is not from 0 to {capacity - 1}")
-    # The page leaves a repeated slot undefined. Padding repeats one that nothing reads, so it
-    # gets garbage and is not refused.
+        _RULES.require(slot < capacity, f"slot {slot} is beyond the last, {capacity - 1}")
+    # The page leaves a repeated slot undefined. Dummy batches repeat one that nothing reads, so
+    # it gets garbage and is not refused.
     repeated = [slot for slot, count in slots.items() if count > 1]
     for new, cache in ((key, key_cache), (value, value_cache)):
-        rows = cache.flatten(0, 1).index_copy_(0, slot_mapping.long(), new)
+        rows = cache.flatten(0, 1).index_copy_(0, slot_mapping[written].long(), new[written])
         for slot in repeated:
             rows[slot] = _GARBAGE

@@ -6,7 +6,6 @@ from torch import Tensor
 from vllm_accel.simulator.operators.rules import FLOATS, Rules
 
 _RULES = Rules("npu_top_k_top_p")
-_MAX_K = 1024
 
 
 def check_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
@@ -20,13 +19,18 @@ def check_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None 
             rules.require(tensor.shape == logits.shape[:1], f"`{name}` must be [rows]")
 
 
+def meta(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
+    """torch_npu's meta kernel needs `k`, which its schema and CANN do not."""
+    return logits.new_empty(logits.shape)
+
+
 def top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
     ascending, order = logits.float().sort(dim=-1, stable=True)
     vocabulary = logits.size(1)
     if k is not None:
-        limit = min(_MAX_K, vocabulary)
-        _RULES.require(((k >= 1) & (k <= limit)).all(), f"`k` must be from 1 to {limit}")
-        kth = ascending.gather(1, vocabulary - k.long()[:, None])
+        # The page stops at 1,024. CANN 9.1's own takes any k, and one out of range keeps all.
+        kept = torch.where((k > 0) & (k < vocabulary), k, vocabulary)
+        kth = ascending.gather(1, vocabulary - kept.long()[:, None])
         ascending.masked_fill_(ascending < kth, -torch.inf)
     if p is not None:
         _RULES.require(((p >= 0) & (p <= 1)).all(), "`p` must be from 0 to 1")

@@ -44,6 +44,7 @@ class AccelWorker(Worker):
             self.local_rank = self.parallel_config.get_local_gpu_index(self.local_rank)
         index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         self.device = self.backend.open_device(index)
+        self.backend.set_up_worker(self.vllm_config, self.device)
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

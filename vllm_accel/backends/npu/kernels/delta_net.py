@@ -21,7 +21,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     # These lower, but to code that reads whole tokens beyond either end of its input.
     f"{_OPS}.causal_conv1d.causal_conv1d_fn": convolution.prefill,
     f"{_OPS}.causal_conv1d.causal_conv1d_update": convolution.decode,
-    # The kernels lower, but their launchers insist on a GPU.
+    # Their kernels name `tl.extra.cuda`, which triton-ascend lacks, in a branch that is not taken.
     f"{_OPS}.gather_initial_states.gather_initial_states": states.gather_states,
     f"{_OPS}.scatter_states.scatter_states": states.scatter_states,
     # Lowers, but to code that reads at index -1 for each row that is masked out.

@@ -3,30 +3,34 @@
 from typing import NoReturn
 
 import torch
+import torch_npu
 from vllm.triton_utils import tl, triton
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-# Sorting takes about six times the memory of its input, so large batches go in slices.
+# The operator sorts, which takes several times the memory of its input.
 _MAX_SORTED_LOGITS = 1 << 24
 
 
 def top_k_top_p(
-    logits: torch.Tensor,  # [num_rows, vocab_size], changed in place
-    k: torch.Tensor | None,  # [num_rows]
+    logits: torch.Tensor,  # [num_rows, vocab_size], may be changed in place
+    k: torch.Tensor | None,  # [num_rows]: the size of the vocabulary means no top-k
     p: torch.Tensor | None,  # [num_rows]
     has_topp_only_rows: bool = True,
 ) -> torch.Tensor:
-    """Top-k, then top-p, by sorting.
+    """Top-k, then top-p. Tokens that tie with the k-th are all kept."""
 
-    `npu_top_k_top_p` does the same, but only for k up to 1,024. vLLM writes "no top-k" as
-    the size of the vocabulary, and a graph cannot look at k to choose between the two.
-    """
-    step = max(1, _MAX_SORTED_LOGITS // logits.shape[1])
-    for start in range(0, len(logits), step):
-        rows = slice(start, start + step)
-        apply_top_k_top_p_pytorch(
-            logits[rows], None if k is None else k[rows], None if p is None else p[rows]
+    def masked(rows: slice) -> torch.Tensor:
+        kept: torch.Tensor = torch_npu.npu_top_k_top_p(
+            logits[rows],
+            p=None if p is None else p[rows].to(logits.dtype),
+            k=None if k is None else k[rows].int(),
         )
+        return kept
+
+    step = max(1, _MAX_SORTED_LOGITS // logits.shape[1])
+    if len(logits) <= step:
+        return masked(slice(None))
+    for start in range(0, len(logits), step):
+        logits[start : start + step] = masked(slice(start, start + step))
     return logits
 
 

@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.mamba.ops.gather_initial_states import _gather_initial_states_kernel
-from vllm.model_executor.layers.mamba.ops.scatter_states import _scatter_states_kernel
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.mamba_utils import _copy_mamba_state_block
 from vllm.v1.worker.replayssm_utils import mamba_state_copy_boundary
@@ -18,20 +16,53 @@ def gather_states(
     has_state: torch.Tensor,  # [num_reqs]; the others get zeros
 ) -> torch.Tensor:
     states = cache.new_empty(len(blocks), *cache.shape[1:])
-    strides = (cache.stride(0), blocks.stride(0), has_state.stride(0))
     size = states.stride(0)
-    _gather_initial_states_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
-        cache, blocks, has_state, states, *strides, size, _BLOCK, False
+    gather_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
+        states, cache, cache.stride(0), blocks.contiguous(), has_state.contiguous(), size, _BLOCK
     )
     return states
 
 
 def scatter_states(cache: torch.Tensor, states: torch.Tensor, blocks: torch.Tensor) -> None:
-    strides = (cache.stride(0), states.stride(0), blocks.stride(0))
     size = states.shape[1:].numel()
-    _scatter_states_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
-        cache, states, blocks, *strides, size, _BLOCK, False
+    scatter_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
+        states.contiguous(), cache, cache.stride(0), blocks.contiguous(), size, _BLOCK
     )
+
+
+@triton.jit(do_not_specialize=["blocks_ptr", "has_state_ptr"])
+def gather_kernel(
+    states_ptr: tl.tensor,  # [num_reqs, size], written
+    cache_ptr: tl.tensor,
+    cache_stride: tl.tensor,
+    blocks_ptr: tl.tensor,
+    has_state_ptr: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = tl.program_id(1).to(tl.int64)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    state = tl.zeros((BLOCK,), states_ptr.dtype.element_ty)
+    if tl.load(has_state_ptr + request):
+        block = tl.load(blocks_ptr + request).to(tl.int64)
+        state = tl.load(cache_ptr + block * cache_stride + offsets, offsets < size)
+    tl.store(states_ptr + request * size + offsets, state, offsets < size)
+
+
+@triton.jit(do_not_specialize=["blocks_ptr"])
+def scatter_kernel(
+    states_ptr: tl.tensor,  # [num_reqs, size]
+    cache_ptr: tl.tensor,  # written
+    cache_stride: tl.tensor,
+    blocks_ptr: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = tl.program_id(1).to(tl.int64)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    state = tl.load(states_ptr + request * size + offsets, offsets < size)
+    block = tl.load(blocks_ptr + request).to(tl.int64)
+    tl.store(cache_ptr + block * cache_stride + offsets, state, offsets < size)
 
 
 @triton.jit(do_not_specialize=["num_reqs"])
