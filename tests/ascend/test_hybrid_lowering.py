@@ -44,8 +44,8 @@ def test_moving_states_between_blocks_lowers(device):
 def test_the_check_fails_vllms_kernels_that_we_replace(device, stock, tmp_path):
     """When one of these starts to pass, its replacement can go."""
     expected = {
-        "_causal_conv1d_fwd_kernel": "a load loses its mask",
-        "_causal_conv1d_update_kernel": "a load loses its mask",
+        "_causal_conv1d_fwd_kernel": "no attribute 'cuda'",
+        "_causal_conv1d_update_kernel": "no attribute 'cuda'",
         "_scatter_states_kernel": "no attribute 'cuda'",
         "postprocess_mamba_fused_kernel": "chained boolean",
     }

@@ -18,7 +18,7 @@ _OPS = "vllm.model_executor.layers.mamba.ops"
 _HOOKS = "vllm.v1.worker.mamba_utils"
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    # These lower, but to code that reads whole tokens beyond either end of its input.
+    # These name `tl.extra.cuda` too, and would read whole tokens beyond the ends of their input.
     f"{_OPS}.causal_conv1d.causal_conv1d_fn": convolution.prefill,
     f"{_OPS}.causal_conv1d.causal_conv1d_update": convolution.decode,
     # Their kernels name `tl.extra.cuda`, which triton-ascend lacks, in a branch that is not taken.
