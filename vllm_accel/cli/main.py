@@ -12,6 +12,7 @@ from vllm_accel.errors import AccelError
 # Each has a module here with `add_arguments(parser)` and `run(args)`.
 _COMMANDS = {
     "doctor": "check this installation, and a command line for `vllm serve`",
+    "selftest": "check the device's operators, kernels and graphs against the CPU",
     "simulate": "run a command on simulated Ascend NPUs",
     "bench": "compare speed with stock vLLM, side by side",
 }

@@ -9,6 +9,7 @@ from multiprocessing import get_context
 
 from vllm_accel.doctor.report import Check, Report
 from vllm_accel.errors import AccelError
+from vllm_accel.platform.active import require_our_platform
 from vllm_accel.platform.selection import DEVICES
 
 _REINSTALL = "Install vllm-accel in a fresh virtual environment, so that the versions match."
@@ -36,7 +37,7 @@ def _dry_run(serve_arguments: list[str]) -> Report:
         import vllm  # noqa: F401
     if report.ok:
         with _checking(report, "platform", _REINSTALL):
-            report.checks.append(Check("platform", "ok", _describe_platform()))
+            report.checks.append(Check("platform", "ok", require_our_platform()))
     if not report.ok:
         report.checks += _devices()
         return report
@@ -59,26 +60,6 @@ def _checking(report: Report, name: str, hint: str) -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".rstrip(".")
         report.checks.append(Check(name, "error", f"{cause}. {hint}"))
-
-
-def _describe_platform() -> str:
-    import torch
-    from vllm.platforms import current_platform
-
-    name = type(current_platform).__name__
-    if not any(device.platform.endswith(f".{name}") for device in DEVICES.values()):
-        raise AccelError(
-            f"vllm_accel is not active, and vLLM takes its {name}. It needs an NPU or a GPU, and "
-            "VLLM_TARGET_DEVICE must not be cpu. With no device, put `vllm-accel simulate --` "
-            "before the command."
-        )
-    # vLLM finds a GPU through NVML, which also answers under a driver too old for torch.
-    if current_platform.is_cuda() and not torch.cuda.is_available():
-        raise AccelError(
-            f"torch, built for CUDA {torch.version.cuda}, cannot use the GPU. Check "
-            "CUDA_VISIBLE_DEVICES, and that `nvidia-smi` shows at least that CUDA version."
-        )
-    return f"{current_platform.device_type}, {current_platform.get_device_name()}"
 
 
 def _devices() -> Iterator[Check]:

@@ -1,0 +1,1 @@
+"""The checks of the kernels that only the CUDA backend has."""
