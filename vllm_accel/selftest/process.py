@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -22,7 +23,8 @@ _GRACE_SECONDS = 5
 _LOG_BYTES = 8000
 
 
-class Rank(NamedTuple):
+@dataclass(frozen=True)
+class Rank:
     index: int
     count: int
     store: Path  # the file through which the ranks find each other

@@ -23,7 +23,7 @@ class Result:
     def as_text(self) -> str:
         failed = self.status == "failed"
         lines = [f"{'FAILED' if failed else self.status:8}{self.name:52}{self.seconds:6.1f} s"]
-        notes = [" ".join(self.message.split())]
+        notes: list[str | None] = [" ".join(self.message.split())]
         if failed:
             notes += [f"This breaks: {self.breaks}.", self.avoid and f"To avoid it: {self.avoid}."]
         indent = " " * 8

@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
+from vllm_accel.backends.sampler_check import check_sampler
 from vllm_accel.selftest.compare import case, expect, expect_distribution, expect_equal, ints
 from vllm_accel.selftest.registry import check
 
@@ -28,6 +29,11 @@ def greedy(device: torch.device) -> None:
         logits.to(device), *settings, apply_temperature=True, is_drafting=False
     )
     expect_equal(tokens, logits.argmax(1))
+
+
+@check("every request with a temperature above 0; an NPU engine refuses to start")
+def seeded_draws(device: torch.device) -> None:
+    check_sampler(device)
 
 
 @check("every request with a temperature above 0, and silently", _GREEDY)

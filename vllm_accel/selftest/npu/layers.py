@@ -62,7 +62,11 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
 
 @check("Qwen3, expert models and draft heads")
 def rotary(device: torch.device) -> None:
-    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    yarn: dict[str, object] = {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "original_max_position_embeddings": 64,
+    }
     positions = torch.tensor([0, 255, 7])
     for dtype, size, parameters in product(DTYPES, (64, 128), ({"rope_type": "default"}, yarn)):
         with device:
@@ -71,7 +75,7 @@ def rotary(device: torch.device) -> None:
         # Strided, as after a fused projection.
         inputs = normal(3, 4 * size, dtype=dtype).to(device).split([2 * size, size, size], 1)[:2]
         expected = [_rotated(x.cpu(), cos, sin, size) for x in inputs]
-        with case(f"{parameters['rope_type']}, {dtype}, head size {size}"):
+        with case(f"{parameters}, {dtype}, head size {size}"):
             for actual, wanted in zip(rope(positions.to(device), *inputs), expected, strict=True):
                 expect_close(actual, wanted)
 
