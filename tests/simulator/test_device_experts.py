@@ -85,7 +85,8 @@ def test_each_group_has_its_own_weight_and_rows_beyond_them_hold_garbage():
 
 def test_rows_of_no_weight_and_places_beyond_the_rows_are_not_read():
     assert combine([0, 1, 2, 4]).flatten().tolist() == [21, 300]
-    assert combine([0, 3, 2, 1], [[1, 0], [3, 4]]).flatten().tolist() == [1, 340]
+    with torch.inference_mode():  # torch_npu then takes another way to the kernel
+        assert combine([0, 3, 2, 1], [[1, 0], [3, 4]]).flatten().tolist() == [1, 340]
 
 
 def test_rounding_to_int8_and_back():

@@ -12,12 +12,13 @@ from vllm_accel.simulator.operators import attention, cache, experts, layers, qu
 
 # The CPU kernel, its check and, where torch_npu's will not do, its meta kernel.
 _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
-    "_npu_moe_token_unpermute": (experts.unpermute, experts.check_unpermute),
+    "_npu_moe_token_unpermute": (experts.unpermute_for_autograd, experts.check_unpermute),
     "npu_add_rms_norm": (layers.add_rms_norm, layers.check_add_rms_norm),
     "npu_dynamic_quant": (quantised.dynamic_quant, quantised.check_dynamic_quant),
     "npu_grouped_matmul": (experts.grouped_matmul, experts.check_grouped_matmul),
     "npu_moe_gating_top_k": (experts.gating, experts.check_gating),
     "npu_moe_init_routing_v2": (experts.init_routing, experts.check_init_routing),
+    "npu_moe_token_unpermute": (experts.unpermute, experts.check_unpermute),
     "npu_mrope": (layers.mrope, layers.check_mrope),
     "npu_quant_matmul": (quantised.quant_matmul, quantised.check_quant_matmul),
     "npu_quantize": (quantised.quantize, quantised.check_quantize),

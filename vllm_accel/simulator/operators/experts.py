@@ -230,14 +230,18 @@ def check_unpermute(
     rules.require(probs.size(1) <= _MAX_CHOICES, f"k must be at most {_MAX_CHOICES}")
 
 
-def unpermute(rows: Tensor, places: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-    """`npu_moe_token_unpermute` ends here, and keeps the second result for its gradient."""
+def unpermute(rows: Tensor, places: Tensor, probs: Tensor) -> Tensor:
     places = places.view(probs.shape)
     # The kernel skips these, so what their rows hold does not matter.
     skipped = (probs == 0) | (places >= len(rows))
     _UNPERMUTE.require((skipped | (places >= 0)).all(), "`sorted_indices` must not be negative")
     chosen = rows[places.masked_fill(skipped, 0)].float() * probs[..., None]  # [tokens, k, hidden]
-    return chosen.masked_fill_(skipped[..., None], 0).sum(1), rows
+    return chosen.masked_fill_(skipped[..., None], 0).sum(1)
+
+
+def unpermute_for_autograd(rows: Tensor, places: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    """Outside inference mode torch_npu calls this form, which keeps the rows for a gradient."""
+    return unpermute(rows, places, probs), rows
 
 
 def _unwritten(*shape: int) -> Tensor:
