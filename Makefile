@@ -2,6 +2,11 @@
 
 PYTHON ?= python3
 PORT ?= 8000
+# Not empty to install for an Ascend host.
+ASCEND ?= $(shell command -v npu-smi)
+TRITON_ASCEND ?= triton-ascend==3.2.0
+# Empty to take torch from your own package index, and not from PyTorch's.
+TORCH_BACKEND ?= cpu
 BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --python
@@ -28,11 +33,11 @@ $(UV):
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/.ready: pyproject.toml setup.py $(wildcard csrc/*/*) | $(UV)
-ifneq ($(shell command -v npu-smi),)
+ifneq ($(ASCEND),)
 # torch_npu needs a torch without CUDA, and triton-ascend owns the `triton` package.
 	echo triton > .venv/excluded.txt
-	$(INSTALL) .venv --torch-backend cpu --excludes .venv/excluded.txt \
-		--reinstall-package vllm-accel --editable '.[dev,npu]' triton-ascend
+	$(INSTALL) .venv $(addprefix --torch-backend ,$(TORCH_BACKEND)) --excludes .venv/excluded.txt \
+		--reinstall-package vllm-accel --editable '.[dev,npu]' $(TRITON_ASCEND)
 else
 	$(INSTALL) .venv --reinstall-package vllm-accel --editable '.[dev]'
 # Without CANN, torch_npu breaks `import torch`. So it goes where only the simulator looks.
@@ -43,7 +48,7 @@ endif
 # Huawei's Triton compiler replaces the `triton` package, and has no wheels for newer Pythons.
 .venv-ascend/.ready: | $(UV)
 	$(UV) venv --allow-existing --python 3.11 .venv-ascend
-	$(INSTALL) .venv-ascend triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 setuptools
+	$(INSTALL) .venv-ascend $(TRITON_ASCEND) ascendnpu-ir==1.2.0 pybind11 setuptools
 	touch $@
 
 doctor: .venv/.ready
