@@ -21,7 +21,7 @@ def test_the_lean_kernels_lower(device):
 
     ints, longs, own = zeros(2), zeros(2, dtype=torch.int64), RequestVocab(2, 248_320, device)
     with recording() as launches:
-        own.note(longs, ints, ints, longs, recent=8)
+        own.add_recent(longs, ints, ints, longs, recent=8)
         for width, blocks, table, dtype in (
             (576, 6, own.table, torch.bfloat16),  # SmolLM2
             (4096, 16, None, torch.float16),  # an EAGLE-3 head

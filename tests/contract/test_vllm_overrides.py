@@ -9,10 +9,9 @@ from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.platform.base import AccelPlatform
 from vllm_accel.scheduling.scheduler import AutoDepthScheduler
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
-from vllm_accel.worker.v2.round.graph import StageGraphManager
+from vllm_accel.worker.v2.round.capture import StageGraphManager
 from vllm_accel.worker.v2.round.output import RoundOutput
 from vllm_accel.worker.v2.spec_decode.lean.layers import LeanLinearMethod
-from vllm_accel.worker.v2.spec_decode.lean.speculator import LeanSpeculator
 from vllm_accel.worker.v2.spec_decode.matching import MatchingSampler
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 from vllm_accel.worker.v2.worker import AccelWorker
@@ -57,7 +56,9 @@ OVERRIDES = {
         "add_request": "req_index new_req_data",
         "propose": (
             "input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states "
-            "num_sampled num_rejected"
+            "num_sampled num_rejected last_sampled next_prefill_tokens temperature seeds "
+            "dp_sync_state dummy_run skip_attn_for_dummy_run mm_inputs is_profile "
+            "num_speculative_tokens"
         ),
         "_prefill": "num_reqs num_tokens attn_metadata slot_mappings num_tokens_across_dp "
         "cudagraph_runtime_mode mm_inputs skip_sample",
@@ -65,16 +66,16 @@ OVERRIDES = {
         "_build_drafter_attn_metadata": "input_batch attn_metadata slot_mappings cg_mode",
         "_prepare_decode_inputs": "input_batch num_rejected num_reqs skip_attn batch_desc",
         "_build_uniform_attn_metadata": (
-            "batch_desc num_reqs num_query_per_req seq_lens_cpu_upper_bound step"
+            "batch_desc num_reqs num_query_per_req seq_lens_cpu_upper_bound step causal "
+            "dcp_local_seq_lens"
         ),
-    },
-    LeanSpeculator: {
         "load_model": "target_model",
-        "add_request": "req_index new_req_data",
         "on_prefill_begin": "num_reqs",
         "compute_draft_logits": "hidden_states spec_step_idx",
-        "sample_draft": "hidden_states",
-        "_run_fused_multi_step_decode": "",
+        "sample_draft": "hidden_states sample_src_positions idx_mapping temperature seeds "
+        "draft_step draft_logits spec_step_idx num_steps",
+        "_run_fused_multi_step_decode": "num_reqs skip_attn batch_desc num_tokens_across_dp "
+        "seq_lens_cpu_upper_bound num_speculative_steps",
         "_fused_multi_step_decode": (
             "num_reqs num_tokens_padded attn_metadata slot_mappings num_tokens_across_dp "
             "cudagraph_runtime_mode num_speculative_steps"

@@ -1,6 +1,6 @@
 """`method: auto`, which picks a depth for each step."""
 
-from tests.device.kit import scenarios
+from tests.device.kit import scenarios, settings
 from tests.device.kit.engine import Setup
 from tests.device.kit.targets import Recipe
 
@@ -8,6 +8,7 @@ SETUP = Setup(
     Recipe("llama", "eagle"),
     k=3,
     arguments={
+        **settings.ARGUMENTS,
         "max_num_seqs": 3,
         "compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 3]},
     },
@@ -15,5 +16,5 @@ SETUP = Setup(
 )
 
 
-class TestAuto(scenarios.Decoding, scenarios.AutoDepth):
+class TestAuto(scenarios.Decoding, scenarios.AutoDepth, settings.Settings):
     pass

@@ -42,7 +42,7 @@ def check_head(engine, reference):
 
 
 def test_the_log_says_what_was_quantised(engine):
-    said = "quantised 5 of 5 linear layers and the head (384 of 512 rows and each request's own)."
+    said = "quantised 5 of 5 linear layers and the LM head (384 of 512 rows and each request's own)"
     assert said in engine.log.read_text()
 
 
@@ -126,5 +126,5 @@ def test_lookup_follows_its_rule_through_chunks_depths_and_new_slots(
 
 def test_lookup_drafts_a_loop_that_the_head_cannot_know(check_lookup):
     ask = Ask(prompt(4), 24, sampling={"logit_bias": {7: 100.0}})
-    counts = check_lookup([ask], steady=[checks.MANAGERS])
+    counts = check_lookup([ask])
     assert counts["lookup", "accepted"] == counts["lookup", "drafts"] >= 12, counts

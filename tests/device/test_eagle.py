@@ -1,19 +1,17 @@
 """Llama with an EAGLE head and default graphs: the main path, under every dense fault scenario."""
 
-import json
 import random
-import re
 from functools import partial
 
 import pytest
 
-from tests.device.kit import conditions, faults, scenarios
-from tests.device.kit.checks import MANAGERS, ROUND
+from tests.device.kit import conditions, faults, scenarios, settings
+from tests.device.kit.checks import MANAGERS
 from tests.device.kit.drafters import DRAFT_POSITIONS
 from tests.device.kit.engine import EngineError, Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.scenarios import SETTINGS
-from tests.device.kit.targets import Recipe, make_tokenizer
+from tests.device.kit.targets import Recipe
 
 MAX_GRAPHS = 80  # the full plan has over 100
 SETUP = Setup(
@@ -21,14 +19,11 @@ SETUP = Setup(
     k=3,
     warm_up=True,
     at_start=(partial(conditions.few_streams, MAX_GRAPHS), conditions.small_logits_chunks),
-    # A random model would fill a reply with white space.
-    arguments={
-        "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}
-    },
+    arguments=settings.ARGUMENTS,
 )
 
 
-class TestEagle(scenarios.Speculation, scenarios.RoundCounts):
+class TestEagle(scenarios.Speculation, scenarios.RoundCounts, settings.Settings):
     pass
 
 
@@ -94,49 +89,6 @@ def test_preemption_and_disconnects(engine):
     asks = [Ask(prompt(engine.block_size - 8, i), 14, abort=leaves.get(i)) for i in range(6)]
     run = engine.check(asks, partial(conditions.free_blocks, 5))
     assert run.preemptions
-
-
-def test_structured_requests_beside_free_ones(engine):
-    word = {"type": "string", "pattern": "^[a-p]{1,6}$"}
-    fields = {"a": word, "b": {"enum": ["ab", "ba", 7]}}
-    schema = {"type": "object", "properties": fields, "required": ["a", "b"]}
-    constraint = {"json": schema | {"additionalProperties": False}}
-    settings = {"structured_outputs": constraint, "ignore_eos": False}
-    asks = [
-        Ask(prompt(4), 12),
-        Ask(prompt(5), 40, start=3, sampling=settings),
-        Ask(prompt(6), 40, start=3, sampling=settings | {"temperature": 1.0, "seed": 0}),
-    ]
-    run = engine.check(asks, steady=[ROUND, MANAGERS])
-    for reply in run.replies[1:]:
-        text = make_tokenizer().decode(reply.tokens, skip_special_tokens=True)
-        assert reply.finish_reason == "stop", text
-        answer = json.loads(text)
-        assert re.fullmatch(word["pattern"], answer["a"]), text
-        assert answer["b"] in fields["b"]["enum"], text
-    assert run.fallbacks["structured output"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"logprobs": 2}, "logprobs"),
-        ({"presence_penalty": 2.0}, "penalties"),
-        ({"logit_bias": {7: 6.0}}, "logit_bias"),
-    ],
-    ids=["logprobs", "penalties", "logit_bias"],
-)
-def test_other_settings_take_the_managers_and_are_counted(engine, settings, reason):
-    asks = [Ask(prompt(4), 14), Ask(prompt(5), 10, start=3, sampling=settings)]
-    run = engine.check(asks, steady=[ROUND, MANAGERS])
-    assert any(reason in counted for counted in run.fallbacks), run.fallbacks
-    assert run.fallbacks.total() == sum(step.paths != ROUND for step in run.steps)
-
-    reply = run.replies[1]
-    expected = engine.models.forward(reply)[0].log_softmax(-1)[len(reply.ask.prompt) - 1 :]
-    assert len(reply.logprobs) == (len(reply.tokens) if reason == "logprobs" else 0)
-    for logprobs, row in zip(reply.logprobs, expected, strict=False):
-        assert logprobs == pytest.approx({token: row[token].item() for token in logprobs}, abs=0.2)
 
 
 def test_temperatures_are_followed(engine):

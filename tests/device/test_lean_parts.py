@@ -267,7 +267,7 @@ def test_own_tokens_are_a_ring_of_distinct_rare_tokens(where, monkeypatch):
 
     monkeypatch.setattr(request_vocab, "CAPACITY", 8)
     rng, own, rare = random.Random(0), request_vocab.RequestVocab(3, 40, where), np.arange(15, 35)
-    own.watch(rare, rare + 100)
+    own.set_rare_tokens(rare, rare + 100)
     expected = {}
 
     def some(count):
@@ -280,7 +280,7 @@ def test_own_tokens_are_a_ring_of_distinct_rare_tokens(where, monkeypatch):
             expected[turn % 3] = [*dict.fromkeys(t for t in tokens[::-1] if t in rare)][:8][::-1]
         slots = [*rng.sample(sorted(expected), min(2, len(expected))), -1]
         queries, lasts = [some(6) for _ in slots], [rng.randrange(6) for _ in slots]
-        own.note(
+        own.add_recent(
             torch.tensor(slots, device=where),
             torch.tensor(queries, dtype=torch.int32, device=where).flatten(),
             6 * torch.arange(len(slots) + 1, dtype=torch.int32, device=where),

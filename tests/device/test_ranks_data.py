@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.device.kit import conditions, lean, rank_lean, scenarios
-from tests.device.kit.checks import EAGER, MANAGERS, PIECEWISE
+from tests.device.kit.checks import EAGER, PIECEWISE, ROUND
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS
 from tests.device.kit.rank_server import RanksServer
@@ -25,7 +25,6 @@ SETUP = replace(
     recipe=replace(DENSE.recipe, family="qwen3_5_moe_text", recurrent_layers=1),
     speculation=rank_lean.LEAN,
     on_cuda={"moe_backend": "triton"},
-    steady=MANAGERS,
     warm_up=True,
 )
 DEPTH = 3
@@ -53,14 +52,14 @@ def test_an_idle_rank_follows_one_request_to_max_model_len(engine):
     assert (busy.device, idle.device) == (0, 1)
     assert not idle.run.steps
     assert {step.depth for step in run.steps} == {DEPTH}
-    for role, mode in (("draft_prefill", "piecewise"), ("draft_decode", "full")):
-        assert idle.passes[role, mode] >= busy.passes[role, mode] > 0, (busy.passes, idle.passes)
+    assert idle.passes["draft_prefill", "piecewise"] >= busy.passes["draft_prefill", "piecewise"]
+    assert idle.passes["draft_decode", "full"] >= busy.passes["round", "full"] > 0
     assert {mode for _, mode in idle.passes} == {"piecewise", "full"}
 
 
 def test_a_decoding_rank_follows_the_others_prompt_and_wider_batch(engine):
     asks = [Ask(prompt(4), 28), Ask(prompt(33 + DEPTH), 8, start=3), Ask(prompt(2), 8, start=3)]
-    run = engine.check(asks, steady=[MANAGERS, BESIDE_A_PROMPT], places=[1, 0, 0])
+    run = engine.check(asks, steady=[ROUND, BESIDE_A_PROMPT], places=[1, 0, 0])
     assert run.acceptance > 0
 
 
@@ -97,7 +96,7 @@ def test_when_one_rank_has_no_graph_all_run_eagerly_and_unpadded(engine):
 def test_a_steady_step_has_one_wait(engine):
     run = engine.check([Ask(prompt(4), 12)], conditions.counted_steps, places=[0])
     counts = run.notes["ranks"][0].run.notes["counts"]
-    assert all(counted.replays == 3 for counted in counts[1:]), counts
+    assert all(counted.replays == 4 for counted in counts[1:]), counts
     # Another thread awaits the output's copy, and is counted too.
     assert sum(counted.host_waits for counted in counts[1:]) <= 2 * len(counts[1:]) + 1, counts
     assert run.host_waits <= len(run.steps)

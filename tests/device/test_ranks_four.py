@@ -3,7 +3,7 @@
 import pytest
 
 from tests.device.kit import conditions
-from tests.device.kit.checks import MANAGERS, PIECEWISE
+from tests.device.kit.checks import PIECEWISE, ROUND
 from tests.device.kit.engine import Setup
 from tests.device.kit.rank_host import FEW_GRAPHS
 from tests.device.kit.rank_server import RanksServer
@@ -17,7 +17,6 @@ SETUP = Setup(
     k=2,
     arguments=FEW_GRAPHS | RANKS | {"dp_sync_interval": 4},
     on_cuda={"moe_backend": "triton"},
-    steady=MANAGERS,
     warm_up=True,
     profile_memory=True,
 )
@@ -32,7 +31,7 @@ def test_an_idle_pair_follows_a_busy_one_on_lagging_devices(engine):
 
 def test_a_decoding_pair_follows_the_others_prompt(engine):
     asks = [Ask(prompt(4), 24), Ask(prompt(41), 8, start=3)]
-    engine.check(asks, steady=[MANAGERS, PIECEWISE | {"draft_decode": "full"}], places=[0, 1])
+    engine.check(asks, steady=[ROUND, PIECEWISE | {"draft_decode": "full"}], places=[0, 1])
 
 
 def test_the_server_fails_when_a_rank_dies(engine):

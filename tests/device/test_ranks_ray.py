@@ -3,7 +3,6 @@
 import pytest
 
 from tests.device.kit import conditions
-from tests.device.kit.checks import MANAGERS, ROUND
 from tests.device.kit.engine import Setup
 from tests.device.kit.rank_host import FEW_GRAPHS
 from tests.device.kit.rank_server import RanksServer
@@ -37,7 +36,7 @@ def test_text_and_drafts_in_and_out_of_the_round_graph(engine):
         Ask(prompt(4), 12, sampling=SETTINGS[3] | {"seed": 0}),
         Ask(prompt(5), 8, start=4, sampling={"presence_penalty": 2.0}),
     ]
-    run = engine.check(asks, conditions.lagging_device, steady=[ROUND, MANAGERS])
+    run = engine.check(asks, conditions.lagging_device)
     assert run.acceptance > 0
     assert {seen.device for seen in run.notes["ranks"]} == {0, 1}
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from tests.device.kit import conditions, lean, rank_lean, scenarios
-from tests.device.kit.checks import MANAGERS, ROUND
+from tests.device.kit.checks import ROUND
 from tests.device.kit.engine import EngineError, hybrid_setup
 from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS, TensorParallelEngine
 from tests.device.kit.records import Ask, prompt
@@ -74,7 +74,7 @@ def test_a_last_chunk_shaped_like_a_decode_step_on_lagging_devices(engine):
 
 def test_lookup_drafts_a_loop_on_every_rank(engine):
     ask = Ask(prompt(4), 16, sampling={"logit_bias": {7: 100.0}})
-    for seen in engine.check_unjudged([ask], steady=[MANAGERS]).notes["ranks"]:
+    for seen in engine.check_unjudged([ask]).notes["ranks"]:
         assert seen.report["draft_sources"]["lookup"]["accepted"] >= 6
 
 

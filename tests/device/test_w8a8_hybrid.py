@@ -27,6 +27,6 @@ class TestHybridW8A8(scenarios.Decoding):
 
 def test_the_lean_drafter_spares_the_routers_and_the_routed_experts(engine):
     (said,) = (line for line in engine.log.read_text().splitlines() if "drafter quantised" in line)
-    assert "5 of 8 linear layers and the head" in said
+    assert "5 of 8 linear layers and the LM head" in said
     assert "(a router): model.layers.0.mlp.gate, model.layers.0.mlp.shared_expert_gate." in said
     assert "(routed experts): model.layers.0.mlp.experts" in said

@@ -33,7 +33,7 @@ def test_lengths_are_exact_with_one_wait_a_step(seed):
         assert lengths(0).seq_lens.tolist() == with_drafts.tolist()
 
         copy = Copy(rng.integers(K + 1, size=len(slots), dtype=np.int32))
-        lengths.expect_verdict(copy.host, copy.wait)
+        lengths.expect_rejections(copy.host, copy.wait)
         truth[slots] = with_drafts - copy.values
         before = len(waits)
         assert lengths(0).seq_lens.tolist() == with_drafts.tolist()

@@ -7,7 +7,7 @@ import pytest
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.errors import AccelError
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import build_lookup
-from vllm_accel.worker.v2.spec_decode.speculator import refuse_foreign_speculator
+from vllm_accel.worker.v2.spec_decode.replacements import refuse_our_options
 
 
 class NgramSpeculator:
@@ -20,9 +20,9 @@ def config(**switches):
 
 @pytest.mark.parametrize("switch", ["lookup", "lean_drafter"])
 def test_a_speculator_that_is_not_ours(switch):
-    refuse_foreign_speculator(NgramSpeculator(), config())
+    refuse_our_options(NgramSpeculator(), config())
     with pytest.raises(AccelError, match=f'NgramSpeculator.*Set "{switch}": false in'):
-        refuse_foreign_speculator(NgramSpeculator(), config(**{switch: True}))
+        refuse_our_options(NgramSpeculator(), config(**{switch: True}))
 
 
 @pytest.mark.parametrize(

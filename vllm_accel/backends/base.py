@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -45,6 +45,21 @@ class Lengths(NamedTuple):
 # prefill shares, and step s > 0 is the drafter's s-th decode. A call may wait for the
 # device to verify the last drafts, so ask as late as possible.
 LengthSource = Callable[[int], Lengths]
+
+
+class TopPSampler(Protocol):
+    def __call__(
+        self,
+        logits: "torch.Tensor",  # [rows, vocab_size], only read
+        idx_mapping: "torch.Tensor",  # [rows], -1 for a pad row
+        positions: "torch.Tensor",  # [rows]
+        temperature: "torch.Tensor",  # [max_num_reqs], as are the next three
+        seeds: "torch.Tensor",
+        top_k: "torch.Tensor",
+        top_p: "torch.Tensor",
+        scaled: bool,  # the logits are already divided by the temperature
+    ) -> "torch.Tensor":
+        """The tokens [rows] that vLLM's sampler draws. A row with top-k comes filtered already."""
 
 
 class GraphParameters:
@@ -92,6 +107,14 @@ class DeviceBackend(ABC):
         For a uniform decode batch, such a builder's `build` depends on the host for
         nothing but the batch's shape, and never waits for the device.
         """
+
+    def can_capture_metadata(self, builder: object) -> bool:
+        """Whether the round graph can drive this builder, as it is configured."""
+        return type(builder) in self.round_attention_builders()
+
+    def top_p_sampler(self) -> TopPSampler | None:
+        """A faster way to draw than filtering the logits first, if the device has one."""
+        return None
 
     @abstractmethod
     def low_precision_matmul(self) -> type["LowPrecisionMatmul"]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Set
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from vllm_accel.compat.patching import patched
@@ -65,6 +65,17 @@ def capturable_gdn_metadata() -> Iterator[None]:
 
     with patched(gdn_attn, "async_tensor_h2d", all_rows):
         yield
+
+
+def dispatching_to(agreement: object) -> AbstractContextManager[None]:
+    """Give vLLM's runner the result of a data-parallel agreement that has already been made.
+
+    Each step has exactly one such collective, and the fast path needs its result to decide
+    whether to run. This can go when the runner dispatches in a method of its own.
+    """
+    from vllm.v1.worker.gpu import model_runner
+
+    return patched(model_runner, "dispatch_cg_and_sync_dp", lambda *_args, **_kwargs: agreement)
 
 
 _GPU, _MAMBA = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba"

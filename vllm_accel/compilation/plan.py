@@ -15,8 +15,8 @@ PROMPT_TOKENS = 512
 SIZES_PER_DOUBLING = (8, 4, 2, 1)
 # Below about 128 tokens a pass waits for the weights, so padding is free.
 MIXED_MIN_STEP = 16
-# The target, the drafter's two, and the round's inputs, three samplers and drafts.
-GRAPHS_PER_DECODE_SIZE = 8
+# The target, the drafter's two, and the round's inputs, four samplers and drafts.
+GRAPHS_PER_DECODE_SIZE = 9
 FEWER_GRAPHS = (
     'In --compilation-config, give fewer capture sizes or set "cudagraph_mode": "FULL_DECODE_ONLY".'
 )

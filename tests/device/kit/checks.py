@@ -5,7 +5,7 @@ judged by fp32 models that are fed the engine's own choices, so a tie that fell 
 does not spoil the comparison of what follows it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 
@@ -17,7 +17,11 @@ TIE_MARGIN = 0.08
 # A correct sampler strays this many standard errors about once in 100,000 checks.
 Z_LIMIT = 4.5
 
+# These force or forbid tokens by rules of their own, so their tests check the reply itself.
+FORCING = {"structured_outputs", "bad_words", "min_tokens", "thinking_token_budget"}
+
 ROUND = {"round": "full"}
+EAGER_SAMPLER = {"round": "piecewise"}
 MANAGERS = {"target": "full", "draft_prefill": "full", "draft_decode": "full"}
 PIECEWISE = {"target": "piecewise", "draft_prefill": "piecewise"}
 EAGER = {"target": "eager", "draft_prefill": "eager", "draft_decode": "eager"}
@@ -73,17 +77,28 @@ def distribution(logits, sampling):
     return probs / probs.sum()
 
 
+def _processed(row, ask, earlier):
+    """The logits after the request's bias, allow-list and penalties, in vLLM's order."""
+    sampling, row = ask.sampling, row.clone()
+    for biased, bias in sampling.get("logit_bias", {}).items():
+        row[biased] += bias
+    if allowed := sampling.get("allowed_token_ids"):
+        row[[token for token in range(len(row)) if token not in allowed]] = -torch.inf
+    seen, penalty = sorted({*ask.prompt, *earlier}), sampling.get("repetition_penalty", 1.0)
+    row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+    for token, count in Counter(earlier).items():
+        row[token] -= sampling.get("presence_penalty", 0.0)
+        row[token] -= sampling.get("frequency_penalty", 0.0) * count
+    return row
+
+
 def text_faults(reply, logits, margin=TIE_MARGIN):
     sampling = reply.ask.sampling
-    if "structured_outputs" in sampling:  # the grammar's mask decides, so the test parses it
+    if sampling.keys() & FORCING:
         return
     for index, (token, row) in enumerate(zip(reply.tokens, _rows(reply, logits), strict=True)):
-        row = row.clone()
-        for earlier in set(reply.tokens[:index]):
-            row[earlier] -= sampling.get("presence_penalty", 0.0)
-        for biased, bias in sampling.get("logit_bias", {}).items():
-            row[biased] += bias
-        shortfall = _shortfall(row, token)
+        spread, row = _spread(row), _processed(row, reply.ask, reply.tokens[:index])
+        shortfall = (row.max() - row[token]).item() / spread
         if not reply.ask.temperature:
             if shortfall > margin:
                 yield (
@@ -92,7 +107,7 @@ def text_faults(reply, logits, margin=TIE_MARGIN):
                 )
         elif "top_k" in sampling or "top_p" in sampling:
             # Rounding moves the edge of the nucleus as well as the token.
-            row[token] += margin * _spread(row)
+            row[token] += margin * spread
             loose = sampling | {"top_p": sampling.get("top_p", 1.0) + 0.05}
             if not distribution(row, loose)[token]:
                 rank = (row > row[token]).sum()
@@ -164,7 +179,7 @@ def _path_faults(run, steady, mixed):
         return paths and all(any(pair in way.items() for way in ways) for pair in paths.items())
 
     # A step that is not steady can still be uniform, and then fits the managers' full graphs.
-    uniform = [MANAGERS if way == ROUND else way for way in steady]
+    uniform = [*steady, *[MANAGERS] * (ROUND in steady or EAGER_SAMPLER in steady)]
     for step in run.steps:
         if step.steady and not any(within(step.paths, way) for way in steady):
             yield f"wrong graphs: steady {step} should have run as one of {steady}"

@@ -43,6 +43,11 @@ def lagging_device(host):
     yield
 
 
+def two_pass_prompts(host):
+    """Treat a tiny model's prompts as a large one's."""
+    return patch("vllm_accel.worker.v2.spec_decode.prompt_steps.MIN_WORK", 1)
+
+
 def chunks_of(tokens, host):
     return patch.object(host.scheduler, "max_num_scheduled_tokens", tokens)
 

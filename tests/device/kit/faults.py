@@ -35,14 +35,14 @@ def no_wait_stream(host):
 def bound_lengths(host):
     """The host learns of rejections a step late, as vLLM's upper bound does. For one request."""
     lengths = host.runner.lengths
-    expect, late = lengths.expect_verdict, [np.zeros(1, np.int32)]
+    expect, late = lengths.expect_rejections, [np.zeros(1, np.int32)]
 
     def expect_late(num_rejected, wait):
         wait()
         late.append(num_rejected.copy())
         expect(late.pop(0), wait)
 
-    return patch.object(lengths, "expect_verdict", expect_late)
+    return patch.object(lengths, "expect_rejections", expect_late)
 
 
 @contextmanager

@@ -74,9 +74,10 @@ def heads_kept(host):
     def keep_and_revise(lookup, step, *args):
         rows, k = step.drafts.shape
         if not hasattr(host, "heads"):  # The first call is a dummy run, outside any graph.
-            host.heads = step.drafts.new_zeros(len(step.slots), k + 1)
+            host.heads = step.drafts.new_zeros(len(step.idx_mapping), k + 2)
         host.heads[:rows, 0] = step.num_sampled
-        host.heads[:rows, 1:] = step.drafts
+        host.heads[:rows, 1].fill_(step.depth)
+        host.heads[:rows, 2:] = step.drafts
         revise(lookup, step, *args)
 
     patch.object(Lookup, "revise", keep_and_revise).start()
@@ -89,16 +90,15 @@ def heads_noted(host):
     runner, steps, before = host.runner, [], host.report()["draft_sources"]
     states = runner.req_states
 
-    def copy(scheduled):
+    def copy(_scheduled):
         tensors = (runner.speculator.idx_mapping, states.total_len.gpu, host.heads)
-        names, depth = dict(states.index_to_req_id), scheduled.num_spec_tokens_to_schedule
-        steps.append((names, depth, *(tensor.clone() for tensor in tensors)))
+        steps.append((dict(states.index_to_req_id), *(tensor.clone() for tensor in tensors)))
 
     host.after_step.append(copy)
     yield
     noted = host.notes["heads"] = defaultdict(list)
-    for names, depth, slots, lengths, heads in steps:
-        for slot, (num_sampled, *drafts) in zip(slots.tolist(), heads.tolist(), strict=True):
+    for names, slots, lengths, heads in steps:
+        for slot, (num_sampled, depth, *drafts) in zip(slots.tolist(), heads.tolist(), strict=True):
             if slot >= 0 and num_sampled:
                 index = int(names[slot].partition("-")[0])
                 noted[index].append((int(lengths[slot]), drafts[:depth]))

@@ -1,7 +1,9 @@
 """Tests that every engine gets. A module's test class inherits the set that fits its engine."""
 
+from dataclasses import replace
 from functools import partial
 from os.path import commonprefix
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +14,7 @@ from tests.device.kit.sampled_drafts import check_sampled_drafts
 
 ENDLESS = 200  # tokens, for a request that is ended by its client
 MAX_EAGER_LAUNCHES = 8
+TWO_PASSES = checks.PIECEWISE | {"draft_prefill": "eager"}
 SETTINGS = (
     {"temperature": 0.6},
     {"temperature": 1.2, "top_k": 4},
@@ -114,6 +117,14 @@ class RoundCounts:
 
 
 class Speculation(Decoding):
+    def test_the_drafter_only_writes_keys_and_values_for_prompt_tokens(self, engine):
+        """Prompts of one chunk and of two join a decoding request."""
+        asks = [Ask(prompt(4), 14), Ask(prompt(9), 6, start=2), Ask(prompt(40), 6, start=3)]
+        during = (conditions.two_pass_prompts, partial(conditions.chunks_of, 32))
+        with patch.object(engine, "setup", replace(engine.setup, mixed=TWO_PASSES)):
+            run = engine.check(asks, *during)
+        assert sum(step.paths.get("draft_prefill") == "eager" for step in run.steps) >= 3
+
     def test_graphs_draft_and_accept_as_the_eager_drafter_does(self, engine):
         asks = [
             Ask(prompt(3), 12),
@@ -151,7 +162,8 @@ class AutoDepth:
 
     def test_the_depth_changes_at_every_step(self, engine):
         depths = partial(conditions.scripted_depths, [3, 3, 0, 1, 0, 3, 2, 0, 0])
-        engine.check([Ask(prompt(4), 20), Ask(prompt(9), 16, start=2)], depths)
+        run = engine.check([Ask(prompt(4), 20), Ask(prompt(9), 16, start=2)], depths)
+        assert set(run.fallbacks) == {"prefill"}, run.fallbacks
 
     @pytest.mark.only_on("simulator")
     def test_at_depth_0_the_drafter_stops_before_its_attention(self, engine):

@@ -1,6 +1,6 @@
 """NVIDIA GPUs."""
 
-from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
+from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters, TopPSampler
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
 
@@ -21,6 +21,20 @@ class CudaBackend(DeviceBackend):
             TritonAttentionMetadataBuilder,
             GDNAttentionMetadataBuilder,
         )
+
+    def can_capture_metadata(self, builder: object) -> bool:
+        # These go by name, because importing them needs packages that may be missing.
+        name = type(builder).__name__
+        if name == "FlashInferMetadataBuilder":
+            # Set with the trtllm-gen kernels. The native ones plan from lengths on the host.
+            return bool(getattr(builder, "supports_draft_decode_metadata_update", False))
+        latent = ("TritonMLAMetadataBuilder", "FlashAttnMLAMetadataBuilder")
+        return name in latent or super().can_capture_metadata(builder)
+
+    def top_p_sampler(self) -> TopPSampler:
+        from vllm_accel.backends.cuda.top_p import sample_top_p
+
+        return sample_top_p
 
     def low_precision_matmul(self) -> type[LowPrecisionMatmul]:
         from vllm_accel.backends.cuda.int4 import Int4Matmul

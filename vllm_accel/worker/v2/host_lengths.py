@@ -14,8 +14,8 @@ import numpy as np
 from vllm_accel.backends.base import Lengths
 
 
-class _Verdict(NamedTuple):
-    slots: np.ndarray  # [num_reqs]
+class _PendingRejections(NamedTuple):
+    idx_mapping: np.ndarray  # [num_reqs]
     num_rejected: np.ndarray  # [num_reqs], valid after `wait`
     wait: Callable[[], None]
 
@@ -26,58 +26,59 @@ class HostLengths:
     def __init__(self, max_num_reqs: int, max_model_len: int, on_wait: Callable[[], None]) -> None:
         self.max_model_len = max_model_len
         self._on_wait = on_wait
-        # [max_num_reqs] tokens in the cache after the step, less those of settled verdicts.
+        # [max_num_reqs] tokens in the cache after the step, less the rejected ones that are known.
         self._cached = np.zeros(max_num_reqs, dtype=np.int32)
-        self._verdict: _Verdict | None = None
-        self._slots: np.ndarray | None = None  # None for a dummy batch
+        self._pending: _PendingRejections | None = None
+        self._idx_mapping: np.ndarray | None = None  # None for a dummy batch
         self._query_lens = np.zeros(0, dtype=np.int32)
         self._seq_lens: np.ndarray | None = None
         self._drafting_dummies: int | None = None  # None for all
 
-    def add_request(self, slot: int, num_computed_tokens: int) -> None:
-        self._settle()  # or the slot's last occupant's rejections would be charged to this one
-        self._cached[slot] = num_computed_tokens
+    def add_request(self, req_idx: int, num_computed_tokens: int) -> None:
+        # Otherwise this request would be charged the rejections of the last one at its index.
+        self._apply_rejections()
+        self._cached[req_idx] = num_computed_tokens
 
-    def begin_step(self, slots: np.ndarray, query_lens: np.ndarray) -> None:
-        self._cached[slots] += query_lens
-        self._slots, self._query_lens, self._seq_lens = slots, query_lens, None
+    def begin_step(self, idx_mapping: np.ndarray, query_lens: np.ndarray) -> None:
+        self._cached[idx_mapping] += query_lens
+        self._idx_mapping, self._query_lens, self._seq_lens = idx_mapping, query_lens, None
 
     def begin_dummy_step(self, query_lens: np.ndarray) -> None:
-        """A batch of requests that have no context and own no slot."""
-        self._slots, self._query_lens, self._seq_lens = None, query_lens, query_lens
+        """A batch of requests that have no context and no index."""
+        self._idx_mapping, self._query_lens, self._seq_lens = None, query_lens, query_lens
         self._drafting_dummies = None
 
     def draft_for_dummies(self, num_reqs: int) -> None:
         """An idle rank's batch fills the target's graph, but drafts for no more than the busy."""
         self._drafting_dummies = num_reqs
 
-    def expect_verdict(self, num_rejected: np.ndarray, wait: Callable[[], None]) -> None:
+    def expect_rejections(self, num_rejected: np.ndarray, wait: Callable[[], None]) -> None:
         """This step's rejected counts are on their way to the host."""
-        assert self._slots is not None
+        assert self._idx_mapping is not None
         self._target_seq_lens()  # the drafter's prefill still covers the rejected tokens
-        self._verdict = _Verdict(self._slots, num_rejected, wait)
+        self._pending = _PendingRejections(self._idx_mapping, num_rejected, wait)
 
     def __call__(self, draft_step: int) -> Lengths:
         if draft_step == 0:
             return Lengths(self._query_lens, self._target_seq_lens())
-        if self._slots is None:
+        if self._idx_mapping is None:
             verified = self._query_lens[: self._drafting_dummies]
         else:
-            self._settle()
-            verified = self._cached[self._slots]
+            self._apply_rejections()
+            verified = self._cached[self._idx_mapping]
         return Lengths(
             np.ones_like(verified), np.minimum(verified + draft_step, self.max_model_len)
         )
 
     def _target_seq_lens(self) -> np.ndarray:
         if self._seq_lens is None:
-            self._settle()
-            self._seq_lens = self._cached[self._slots]
+            self._apply_rejections()
+            self._seq_lens = self._cached[self._idx_mapping]
         return self._seq_lens
 
-    def _settle(self) -> None:
-        verdict, self._verdict = self._verdict, None
-        if verdict is not None:
-            verdict.wait()
+    def _apply_rejections(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
             self._on_wait()
-            self._cached[verdict.slots] -= verdict.num_rejected
+            self._cached[pending.idx_mapping] -= pending.num_rejected

@@ -1,1 +1,1 @@
-"""The round graph: a steady decoding round, replayed with almost no host work."""
+"""The fast path: a whole decode step, replayed from graphs with no host work between them."""

@@ -1,4 +1,4 @@
-"""The round's own kernels. Each runs one program a row, and knows pad rows by their slot."""
+"""The round's own kernels. Each runs one program for a row. A pad row has index -1."""
 
 import torch
 from vllm.triton_utils import tl, triton
@@ -16,58 +16,66 @@ from vllm_accel.worker.v2.round.buffers import (
 
 @triton.jit(do_not_specialize=["query_len"])
 def _load_inputs_kernel(  # type: ignore[no-untyped-def]
-    slots_ptr,  # [rows]
+    idx_mapping_ptr,  # [rows]
+    num_drafts_ptr,  # [rows]
     num_computed_ptr,  # [max_num_reqs]
     last_sampled_ptr,  # [max_num_reqs]
     drafts_ptr,  # [max_num_reqs, k]
     drafts_stride,
-    input_ids_ptr,  # [rows * query_len], as are the next five
+    input_ids_ptr,  # [rows * query_len], as are the next seven
     positions_ptr,
     is_padding_ptr,
-    proposed_ptr,
-    token_slots_ptr,
-    token_offsets_ptr,
-    sample_slots_ptr,  # [rows]
+    draft_sampled_ptr,
+    expanded_idx_mapping_ptr,
+    readable_expanded_idx_mapping_ptr,
+    expanded_local_pos_ptr,
+    parents_ptr,
+    readable_idx_mapping_ptr,  # [rows]
     seq_lens_ptr,  # [rows]
     query_start_loc_ptr,  # [rows + 1]
     query_len,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
-    slot = tl.load(slots_ptr + row)
-    real = slot >= 0
-    slot = tl.maximum(slot, 0)
+    req_idx = tl.load(idx_mapping_ptr + row)
+    real = req_idx >= 0
+    req_idx = tl.maximum(req_idx, 0)
     offsets = tl.arange(0, BLOCK)
     in_query = offsets < query_len
 
-    first = tl.load(last_sampled_ptr + slot).to(tl.int32)
+    first = tl.load(last_sampled_ptr + req_idx).to(tl.int32)
     tokens = tl.zeros([BLOCK], tl.int32) + first
     if BLOCK > 1:
         columns = tl.maximum(offsets - 1, 0)
-        drafts = tl.load(drafts_ptr + slot * drafts_stride + columns, mask=in_query, other=0)
-        tokens = tl.where(offsets > 0, drafts.to(tl.int32), tokens)
+        drafts = tl.load(drafts_ptr + req_idx * drafts_stride + columns, mask=in_query, other=0)
+        scheduled = offsets <= tl.load(num_drafts_ptr + row).to(tl.int32)
+        tokens = tl.where(offsets > 0, tl.where(scheduled, drafts.to(tl.int32), -1), tokens)
     tokens = tl.where(real, tokens, 0)
-    start = tl.where(real, tl.load(num_computed_ptr + slot), 0)
+    start = tl.where(real, tl.load(num_computed_ptr + req_idx), 0)
 
     out = row * query_len + offsets
-    tl.store(proposed_ptr + out, tokens, mask=in_query)
+    tl.store(draft_sampled_ptr + out, tokens, mask=in_query)
     # -1 marks a missing draft. Verification rejects it; the embedding must never see it.
     tl.store(input_ids_ptr + out, tl.maximum(tokens, 0), mask=in_query)
     tl.store(positions_ptr + out, (start + offsets).to(tl.int64), mask=in_query)
     padding = tl.zeros([BLOCK], tl.int32) + tl.where(real, 0, 1)
     tl.store(is_padding_ptr + out, padding.to(tl.int8), mask=in_query)
-    tl.store(token_slots_ptr + out, tl.zeros([BLOCK], tl.int64) + slot, mask=in_query)
-    tl.store(token_offsets_ptr + out, offsets, mask=in_query)
-    tl.store(sample_slots_ptr + row, slot)
+    zeros = tl.zeros([BLOCK], tl.int64)
+    tl.store(expanded_idx_mapping_ptr + out, zeros + tl.where(real, req_idx, -1), mask=in_query)
+    tl.store(readable_expanded_idx_mapping_ptr + out, zeros + req_idx, mask=in_query)
+    tl.store(expanded_local_pos_ptr + out, offsets, mask=in_query)
+    tl.store(parents_ptr + out, offsets - 1, mask=in_query)
+    tl.store(readable_idx_mapping_ptr + row, req_idx)
     tl.store(seq_lens_ptr + row, start + query_len)
     # Element 0 is always 0.
     tl.store(query_start_loc_ptr + row + 1, (row + 1) * query_len)
 
 
 def load_inputs(batch: InputBatch, states: RequestState, buffers: RoundBuffers) -> None:
-    """Fill the target's inputs with each request's last token and its drafts."""
+    """Fill the target's inputs with each request's last token and its chain of drafts."""
     _load_inputs_kernel[(batch.num_reqs,)](
         batch.idx_mapping,
+        buffers.num_scheduled_drafts,
         states.num_computed_tokens.gpu,
         states.last_sampled_tokens,
         states.draft_tokens,
@@ -75,10 +83,12 @@ def load_inputs(batch: InputBatch, states: RequestState, buffers: RoundBuffers) 
         batch.input_ids,
         batch.positions,
         batch.is_padding.view(torch.int8),
-        buffers.proposed,
-        buffers.token_slots,
-        buffers.token_offsets,
-        buffers.sample_slots,
+        buffers.draft_sampled,
+        buffers.expanded_idx_mapping,
+        buffers.readable_expanded_idx_mapping,
+        buffers.expanded_local_pos,
+        buffers.parents,
+        buffers.readable_idx_mapping,
         batch.seq_lens,
         batch.query_start_loc,
         batch.num_tokens // batch.num_reqs,
@@ -88,15 +98,15 @@ def load_inputs(batch: InputBatch, states: RequestState, buffers: RoundBuffers) 
 
 
 @triton.jit(do_not_specialize=["query_len"])
-def _write_report_kernel(  # type: ignore[no-untyped-def]
-    slots_ptr,  # [rows]
-    proposed_ptr,  # [rows * query_len]
+def _pack_output_kernel(  # type: ignore[no-untyped-def]
+    idx_mapping_ptr,  # [rows]
+    draft_sampled_ptr,  # [rows * query_len]
     sampled_ptr,  # [rows, query_len]
     counts_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     num_rejected_ptr,  # [rows]
-    report_ptr,  # [rows, FIRST_TOKEN + k + 1]
-    report_stride,
+    packed_ptr,  # [rows, FIRST_TOKEN + k + 1]
+    packed_stride,
     query_len,
     SAMPLED: tl.constexpr,
     REJECTED: tl.constexpr,
@@ -105,7 +115,7 @@ def _write_report_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
-    real = tl.load(slots_ptr + row) >= 0
+    real = tl.load(idx_mapping_ptr + row) >= 0
     count = tl.load(counts_ptr + row)
     num_sampled = tl.where(real, count, 0)
     num_rejected = tl.where(real, query_len - count, 0)
@@ -113,40 +123,42 @@ def _write_report_kernel(  # type: ignore[no-untyped-def]
     tl.store(num_rejected_ptr + row, num_rejected)
 
     offsets = tl.arange(0, BLOCK)
-    proposed = tl.load(proposed_ptr + row * query_len + offsets, mask=offsets < query_len, other=-1)
+    draft_sampled = tl.load(
+        draft_sampled_ptr + row * query_len + offsets, mask=offsets < query_len, other=-1
+    )
     tokens = tl.load(sampled_ptr + row * query_len + offsets, mask=offsets < num_sampled, other=0)
-    report_ptr += row * report_stride
-    tl.store(report_ptr + SAMPLED, num_sampled)
-    tl.store(report_ptr + REJECTED, num_rejected)
-    tl.store(report_ptr + DRAFTED, tl.sum(tl.where(proposed >= 0, 1, 0), axis=0) - 1)
-    tl.store(report_ptr + TOKENS + offsets, tokens.to(tl.int32), mask=offsets < query_len)
+    packed_ptr += row * packed_stride
+    tl.store(packed_ptr + SAMPLED, num_sampled)
+    tl.store(packed_ptr + REJECTED, num_rejected)
+    tl.store(packed_ptr + DRAFTED, tl.sum(tl.where(draft_sampled >= 0, 1, 0), axis=0) - 1)
+    tl.store(packed_ptr + TOKENS + offsets, tokens.to(tl.int32), mask=offsets < query_len)
 
 
-def write_report(sampled: torch.Tensor, counts: torch.Tensor, buffers: RoundBuffers) -> None:
-    """Pack the verdict for one copy to the host, and zero the counts of pad rows."""
+def pack_output(sampled: torch.Tensor, counts: torch.Tensor, buffers: RoundBuffers) -> None:
+    """Pack the tokens and their counts for one copy to the host. Pad rows get counts of 0."""
     rows, query_len = sampled.shape
-    _write_report_kernel[(rows,)](
-        buffers.slots,
-        buffers.proposed,
+    _pack_output_kernel[(rows,)](
+        buffers.idx_mapping,
+        buffers.draft_sampled,
         sampled.contiguous(),
         counts,
         buffers.num_sampled,
         buffers.num_rejected,
-        buffers.report,
-        buffers.report.stride(0),
+        buffers.packed_output,
+        buffers.packed_output.stride(0),
         query_len,
         SAMPLED=NUM_SAMPLED,
         REJECTED=NUM_REJECTED,
         DRAFTED=NUM_DRAFTED,
         TOKENS=FIRST_TOKEN,
-        BLOCK=triton.next_power_of_2(buffers.report.shape[1] - FIRST_TOKEN),
+        BLOCK=triton.next_power_of_2(buffers.packed_output.shape[1] - FIRST_TOKEN),
         num_warps=1,
     )
 
 
 @triton.jit(do_not_specialize=["depth"])
 def _store_drafts_kernel(  # type: ignore[no-untyped-def]
-    slots_ptr,  # [rows]
+    idx_mapping_ptr,  # [rows]
     drafts_ptr,  # [rows, k]
     state_ptr,  # [max_num_reqs, k]
     k,
@@ -154,18 +166,24 @@ def _store_drafts_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
-    slot = tl.load(slots_ptr + row)
-    if slot >= 0:
+    req_idx = tl.load(idx_mapping_ptr + row)
+    if req_idx >= 0:
         offsets = tl.arange(0, BLOCK)
         drafts = tl.load(drafts_ptr + row * k + offsets, mask=offsets < depth, other=-1)
-        tl.store(state_ptr + slot * k + offsets, drafts, mask=offsets < k)
+        tl.store(state_ptr + req_idx * k + offsets, drafts, mask=offsets < k)
 
 
 def store_drafts(
-    drafts: torch.Tensor, depth: int, slots: torch.Tensor, states: RequestState
+    drafts: torch.Tensor, depth: int, idx_mapping: torch.Tensor, states: RequestState
 ) -> None:
     """Keep each real row's first `depth` drafts for its next round."""
     rows, k = drafts.shape
     _store_drafts_kernel[(rows,)](
-        slots, drafts, states.draft_tokens, k, depth, BLOCK=triton.next_power_of_2(k), num_warps=1
+        idx_mapping,
+        drafts,
+        states.draft_tokens,
+        k,
+        depth,
+        BLOCK=triton.next_power_of_2(k),
+        num_warps=1,
     )

@@ -1,4 +1,4 @@
-"""The work of a round's stages, as functions of a batch shape that a graph can capture."""
+"""The work of a round's stages, as functions of a shape that a graph can capture."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,87 +8,113 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from vllm_accel.worker.v2.round.buffers import RoundBuffers
-from vllm_accel.worker.v2.round.kernels import load_inputs, store_drafts
-from vllm_accel.worker.v2.round.verify import Sampling, Verifier
+from vllm_accel.worker.v2.round.data_parallel import sync_state_of
+from vllm_accel.worker.v2.round.kernels import load_inputs, pack_output, store_drafts
+from vllm_accel.worker.v2.round.parts import RunnerParts
+from vllm_accel.worker.v2.round.verify import Verifier
+from vllm_accel.worker.v2.sampling import Sampling
+from vllm_accel.worker.v2.shape import RoundShape
+from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
 
 Work = Callable[[], object]
 
 
 class Stages:
-    """Each public method does a stage's host-side set-up, and returns its device work."""
+    """`inputs`, `verify` and `draft` each set up a batch of pad rows and return device work."""
 
-    def __init__(self, runner: GPUModelRunner, buffers: RoundBuffers) -> None:
-        self._runner = runner
-        self._buffers = buffers
-        self._verifier = Verifier(runner, buffers)
+    def __init__(self, parts: RunnerParts, buffers: RoundBuffers) -> None:
+        self._parts, self._buffers = parts, buffers
+        self.verifier = Verifier(parts, buffers)
+        self._input_batches: dict[RoundShape, InputBatch] = {}
 
-    def inputs(self, batch: InputBatch) -> Work:
-        return partial(self._prepare, batch)
+    def input_batch(self, shape: RoundShape) -> InputBatch:
+        return self._input_batches[shape.without_loras]
 
-    def verify(self, batch: InputBatch, sampling: Sampling) -> Work:
-        self._prepare(batch)
-        hidden_states = self._runner.cudagraph_manager.hidden_states[: batch.num_tokens]
-        return partial(self._verifier, batch, hidden_states, sampling)
+    def reset_to_padding(self, shape: RoundShape) -> None:
+        """Make vLLM's buffers describe `shape`, with the null block in every block table."""
+        parts, shape = self._parts, shape.without_loras
+        # Kernels that size their work by the host's bound must be ready for any length.
+        bound = shape.verify_len if parts.host_lengths else parts.config.model_config.max_model_len
+        self._input_batches[shape] = self._buffers.input_batch(shape, bound)
+        parts.runner.prepare_dummy_attn(self._input_batches[shape])
 
-    def draft(self, batch: InputBatch) -> Work:
+    def inputs(self, shape: RoundShape) -> Work:
+        self.reset_to_padding(shape)
+        return partial(self.prepare_inputs, shape)
+
+    def verify(self, shape: RoundShape, level: Sampling) -> Work:
+        self.inputs(shape)()
+        self._parts.runner.activate_dummy_loras(shape)
+        return lambda: self.commit(shape, *self.verifier(shape, level))
+
+    def draft(self, shape: RoundShape) -> Work:
+        self.reset_to_padding(shape)
         # Draft prefill reads the target's metadata, which lives in the builders' own buffers.
-        attn_metadata, slot_mappings = self._prepare(batch)
-        slots_by_layer = build_slot_mappings_by_layer(slot_mappings, self._runner.kv_cache_config)
-        return partial(self._propose, batch, attn_metadata, slots_by_layer)
+        return partial(self._draft, shape, self._verified_batch(shape, *self.prepare_inputs(shape)))
 
-    def _prepare(self, batch: InputBatch) -> tuple[dict[str, Any], torch.Tensor]:
+    def prepare_inputs(self, shape: RoundShape) -> tuple[dict[str, Any], torch.Tensor]:
         """Write everything that the target's graph reads, except the block tables."""
-        runner = self._runner
-        state, tables, cache = runner.model_state, runner.block_tables, runner.kv_cache_config
-        load_inputs(batch, runner.req_states, self._buffers)
-        block_tables = tuple(table[: batch.num_reqs] for table in tables.input_block_tables)
+        parts, batch = self._parts, self.input_batch(shape)
+        state, tables, cache = parts.model_state, parts.block_tables, parts.kv_cache_config
+        load_inputs(batch, parts.req_states, self._buffers)
+        block_tables = tuple(table[: shape.rows] for table in tables.input_block_tables)
         slot_mappings = tables.compute_slot_mappings(
-            batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens
+            batch.idx_mapping, batch.query_start_loc, batch.positions, shape.num_tokens
         )
-        state.preprocess_state(
-            batch, block_tables, cache, runner.req_states.num_computed_tokens.gpu
-        )
+        state.preprocess_state(batch, block_tables, cache, parts.req_states.num_computed_tokens.gpu)
         attn_metadata = state.prepare_attn(
-            batch, CUDAGraphMode.FULL, block_tables, slot_mappings, runner.attn_groups, cache
+            batch, CUDAGraphMode.FULL, block_tables, slot_mappings, parts.attn_groups, cache
         )
-        if runner.uses_inputs_embeds:
-            # Past the prompt there is only text, so this fills the buffer with the real thing.
-            state.dummy_inputs_embeds(batch.num_tokens, batch.input_ids)
-        if state.rope_state is not None:
-            # Likewise every M-RoPE axis then holds the position plus the prompt's offset.
-            deltas = self._buffers.rope_deltas[self._buffers.token_slots[: batch.num_tokens]]
-            positions = (batch.positions + deltas).masked_fill_(batch.is_padding, 0)
-            state.rope_state.get_positions(batch.num_tokens).copy_(positions)
+        self._prepare_multimodal_inputs(batch)
         return attn_metadata, slot_mappings
 
-    def _propose(
-        self,
-        batch: InputBatch,
-        attn_metadata: dict[str, Any],
-        slot_mappings: dict[str, torch.Tensor],
-    ) -> None:
-        runner, buffers, target = self._runner, self._buffers, self._runner.cudagraph_manager
-        rows, tokens = batch.num_reqs, batch.num_tokens
-        depth = tokens // rows - 1
-        with runner.draft_context():
-            drafts = runner.speculator.propose(
-                batch,
-                attn_metadata,
-                slot_mappings,
-                get_drafter_hidden_states(runner.model, target.hidden_states[:tokens]),
-                [states[:tokens] for states in target.aux_hidden_states],
-                buffers.num_sampled[:rows],
-                buffers.num_rejected[:rows],
-                runner.req_states.last_sampled_tokens,
-                buffers.pad_tokens,
-                buffers.temperature,
-                buffers.seeds,
-                num_speculative_tokens=depth,
-                # Launch the drafter's kernels and not its graphs, which cannot be captured.
-                is_profile=True,
-            )
-        store_drafts(drafts, depth, batch.idx_mapping, runner.req_states)
+    def _prepare_multimodal_inputs(self, batch: InputBatch) -> None:
+        """Past the prompt there is only text, so embeddings and M-RoPE positions are simple."""
+        model, state = self._parts.config.model_config, self._parts.model_state
+        if model.supports_multimodal_inputs or model.enable_prompt_embeds:
+            state.dummy_inputs_embeds(batch.num_tokens, batch.input_ids)
+        if (rope := state.rope_state) is not None:
+            idx_mapping = self._buffers.readable_expanded_idx_mapping[: batch.num_tokens]
+            positions = batch.positions + self._buffers.settings[rope.prefill_delta][idx_mapping]
+            rope.get_positions(batch.num_tokens).copy_(positions.masked_fill_(batch.is_padding, 0))
+
+    def commit(self, shape: RoundShape, sampled: torch.Tensor, counts: torch.Tensor) -> None:
+        """Add the first `counts` tokens of each row to its request."""
+        buffers, batch = self._buffers, self.input_batch(shape)
+        pack_output(sampled, counts, buffers)
+        self._parts.runner.postprocess_sampled(
+            batch.idx_mapping,
+            sampled,
+            buffers.num_sampled[: shape.rows],
+            buffers.num_rejected[: shape.rows],
+            batch.query_start_loc,
+        )
+
+    def _verified_batch(
+        self, shape: RoundShape, attn_metadata: dict[str, Any], slot_mappings: torch.Tensor
+    ) -> VerifiedBatch:
+        parts, buffers, states = self._parts, self._buffers, self._parts.sampler.sampling_states
+        hidden_states, aux_hidden_states = parts.target.outputs(shape.num_tokens)
+        return VerifiedBatch(
+            batch=self.input_batch(shape),
+            attn_metadata=attn_metadata,
+            slot_mappings=build_slot_mappings_by_layer(slot_mappings, parts.kv_cache_config),
+            hidden_states=parts.hidden_states_for_drafter(hidden_states),
+            aux_hidden_states=aux_hidden_states,
+            num_sampled=buffers.num_sampled[: shape.rows],
+            num_rejected=buffers.num_rejected[: shape.rows],
+            last_sampled=parts.req_states.last_sampled_tokens,
+            next_prefill_tokens=buffers.next_prefill_tokens,
+            temperature=buffers.settings[states.temperature],
+            seeds=buffers.settings[states.seeds],
+            dp_sync_state=sync_state_of(shape, parts.config.parallel_config),
+        )
+
+    def _draft(self, shape: RoundShape, verified: VerifiedBatch) -> None:
+        parts = self._parts
+        assert parts.drafter is not None
+        with parts.runner.draft_context():
+            drafts = parts.drafter.draft(verified, shape.draft_depth)
+        store_drafts(drafts, shape.draft_depth, verified.batch.idx_mapping, parts.req_states)

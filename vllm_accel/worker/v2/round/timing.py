@@ -4,20 +4,19 @@ import time
 from collections.abc import Callable, Iterable
 
 import torch
-from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from vllm_accel.scheduling.costs import CostTable
+from vllm_accel.worker.v2.shape import RoundShape
 
 # The fastest counts: a graph's first replay also uploads it.
 REPEATS = 3
 
 
 def time_rounds(
-    shapes: Iterable[BatchExecutionDescriptor],
-    prepare_round: Callable[[BatchExecutionDescriptor], Callable[[], None]],
+    shapes: Iterable[RoundShape], prepare_round: Callable[[RoundShape], Callable[[], None]]
 ) -> CostTable:
     table: CostTable = {}
-    for shape in sorted(shapes, key=lambda shape: shape.num_reqs):
+    for shape in sorted(shapes, key=lambda shape: shape.rows):
         run_round, samples = prepare_round(shape), []
         torch.accelerator.synchronize()
         for _ in range(REPEATS):
@@ -25,5 +24,5 @@ def time_rounds(
             run_round()
             torch.accelerator.synchronize()
             samples.append(time.perf_counter() - start)
-        table.setdefault(shape.uniform_token_count - 1, []).append((shape.num_reqs, min(samples)))
+        table.setdefault(shape.num_drafts, []).append((shape.rows, min(samples)))
     return table

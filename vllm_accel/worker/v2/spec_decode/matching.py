@@ -5,27 +5,29 @@ the very one that the request would draw with no drafter, so a seed gives the sa
 the depth changes.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
+from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.worker.v2.sampling import Sampling, level_of, top_p_sampler
 
 
-@triton.jit(do_not_specialize=["drafts_ptr", "pos_ptr", "slots_ptr", "width"])
+@triton.jit(do_not_specialize=["drafts_ptr", "pos_ptr", "idx_mapping_ptr", "width"])
 def _match_kernel(  # type: ignore[no-untyped-def]
     sampled_ptr,  # [rows, width]
     counts_ptr,  # [rows]
     drawn_ptr,  # [num_logits]
     drafts_ptr,  # [num_logits]: entry i + 1 guesses `drawn` i, and -1 is no draft
     pos_ptr,  # [num_logits]
-    slots_ptr,  # [num_logits]
+    idx_mapping_ptr,  # [num_logits]
     starts_ptr,  # [rows + 1]
     seeds_ptr,  # [max_num_reqs]
     rates_ptr,  # [k] or None: vLLM's synthetic acceptance, for benchmarks
@@ -41,7 +43,7 @@ def _match_kernel(  # type: ignore[no-untyped-def]
     if rates_ptr is None:
         kept = drafts == drawn
     else:
-        seed = tl.load(seeds_ptr + tl.load(slots_ptr + start))
+        seed = tl.load(seeds_ptr + tl.load(idx_mapping_ptr + start))
         chances = murmur3_uniform32(seed, tl.load(pos_ptr + start), offsets)
         rates = tl.load(rates_ptr + offsets, mask=offsets < num_drafts, other=0.0)
         kept = (drafts >= 0) & (chances < rates)
@@ -64,12 +66,22 @@ def verifies_by_matching(config: VllmConfig) -> bool:
 
 
 class MatchingSampler(RejectionSampler):
+    def __init__(
+        self,
+        sampler: Sampler,
+        spec_config: SpeculativeConfig,
+        device: torch.device,
+        backend: DeviceBackend,
+    ) -> None:
+        super().__init__(sampler, spec_config, device)
+        self._top_p_sampler = top_p_sampler(sampler, backend)
+
     def match(
         self,
         drawn: torch.Tensor,
         drafts: torch.Tensor,
         pos: torch.Tensor,
-        token_slots: torch.Tensor,
+        expanded_idx_mapping: torch.Tensor,
         starts: torch.Tensor,
         seeds: torch.Tensor,
         width: int,
@@ -78,7 +90,7 @@ class MatchingSampler(RejectionSampler):
         rows = len(starts) - 1
         sampled, counts = drawn.new_empty(rows, width), starts.new_empty(rows)
         _match_kernel[(rows,)](
-            *(sampled, counts, drawn, drafts, pos, token_slots, starts, seeds),
+            *(sampled, counts, drawn, drafts, pos, expanded_idx_mapping, starts, seeds),
             self.synthetic_conditional_rates,
             width,
             BLOCK=triton.next_power_of_2(self.num_speculative_steps + 1),
@@ -89,7 +101,7 @@ class MatchingSampler(RejectionSampler):
     def _verify(
         self,
         logits: torch.Tensor,
-        draft_logits: Any,
+        draft_logits: DraftLogitsCache | None,
         draft_sampled: torch.Tensor,
         pos: torch.Tensor,
         cu_num_logits: torch.Tensor,
@@ -99,18 +111,23 @@ class MatchingSampler(RejectionSampler):
         expanded_local_pos: torch.Tensor,
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        slots, states = expanded_idx_mapping, self.sampler.sampling_states
-        logits = self.sampler.apply_sampling_params(
-            *(logits, slots, idx_mapping, idx_mapping_np, pos, draft_sampled),
-            *(expanded_local_pos, seq_lens_upper_bound_np),
-        )
-        drawn = gumbel.gumbel_sample(
-            *(logits, slots, states.temperature.gpu, states.seeds.gpu, pos),
-            apply_temperature=False,
-            is_drafting=False,
-            use_fp64=self.sampler.use_fp64_gumbel,
-        )
+        states = self.sampler.sampling_states
+        temperature, seeds = states.temperature.gpu, states.seeds.gpu
+        if self._top_p_sampler and level_of(self.sampler, idx_mapping_np) <= Sampling.TOP_P:
+            settings = (temperature, seeds, states.top_k.gpu, states.top_p.gpu)
+            drawn = self._top_p_sampler(logits, expanded_idx_mapping, pos, *settings, False)
+        else:
+            logits = self.sampler.apply_sampling_params(
+                *(logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, draft_sampled),
+                *(expanded_local_pos, seq_lens_upper_bound_np),
+            )
+            drawn = gumbel.gumbel_sample(
+                *(logits, expanded_idx_mapping, temperature, seeds, pos),
+                apply_temperature=False,
+                is_drafting=False,
+                use_fp64=self.sampler.use_fp64_gumbel,
+            )
         width = self.num_speculative_steps + 1
         return logits, *self.match(
-            drawn, draft_sampled, pos, slots, cu_num_logits, states.seeds.gpu, width
+            drawn, draft_sampled, pos, expanded_idx_mapping, cu_num_logits, seeds, width
         )

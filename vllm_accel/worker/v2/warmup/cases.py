@@ -1,4 +1,4 @@
-"""What to warm_up: one case of each choice that makes Triton compile another kernel.
+"""What to warm up: one case of each choice that makes Triton compile another kernel.
 
 Batch widths are not among them: graph capture meets most, and `compat.worker.compile_for_any_batch`
 makes the other kernels blind to them.
@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_accel.config.options import draft_depths
 from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 
 # vLLM's logprob kernel has one form for each power of two, up to this many columns.
@@ -43,7 +43,11 @@ def warm_up(worker: Worker) -> None:
         return
     warmup = WarmupRunner(worker)
     runner.kv_connector.set_disabled(True)
-    for batch in filter(warmup.fits, (*_sampling(runner), *_recurrent_state(runner))):
+    with runner.fast_path_off():
+        for batch in filter(warmup.fits, (*_sampling(runner), *_recurrent_state(runner))):
+            warmup.run(batch)
+    # Capture has met the fast path's kernels, except for those around vLLM's sampler.
+    for batch in filter(warmup.fits, _sampling(runner)):
         warmup.run(batch)
     runner.kv_connector.set_disabled(False)
     _logprobs(runner)
@@ -61,16 +65,16 @@ def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
     yield "sampling masks", runner.sampler.return_sampling_mask
     yield "adaptive verification", runner.adaptive_verification is not None
     if drafting := runner.speculative_config:
-        yield f"method {drafting.method}", not isinstance(speculator, AccelSpeculator)
+        yield f"method {drafting.method}", not isinstance(speculator, Drafter)
 
 
 def _sampling(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
     """vLLM tries plain greedy and everything at once. These lie between, or are left out."""
     budget = None if runner.vllm_config.reasoning_config is None else 1
     for sampling in (
-        # Logprobs keep the step out of the round graph.
         SamplingParams(temperature=0, logprobs=0, seed=0),
         SamplingParams(temperature=0.5, logprobs=0, seed=0),
+        SamplingParams(temperature=0.5, top_k=2, top_p=0.5, seed=0),
         SamplingParams(
             allowed_token_ids=[0, 1],
             logprob_token_ids=[0],

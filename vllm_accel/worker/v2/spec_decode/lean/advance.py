@@ -1,10 +1,11 @@
 """One kernel for all that lies between two greedy draft steps."""
 
-from typing import Any
-
 import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
 
 from vllm_accel.worker.v2.spec_decode.lean.kernels import best_candidate
 
@@ -21,12 +22,12 @@ def _advance_kernel(  # type: ignore[no-untyped-def]
     input_ids_ptr,  # [rows], as are the next four
     positions_ptr,
     seq_lens_ptr,
-    cache_slots_ptr,
-    slots_ptr,
+    slot_mapping_ptr,
+    idx_mapping_ptr,
     block_table_ptr,  # [max_num_reqs, blocks]
     block_table_stride,
     max_model_len_ptr,
-    PAGE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     PAD: tl.constexpr,
     COUNT: tl.constexpr,
     PADDED_COUNT: tl.constexpr,
@@ -36,19 +37,19 @@ def _advance_kernel(  # type: ignore[no-untyped-def]
     row, part = tl.program_id(0), tl.program_id(1)
     if part == 0:
         limit = tl.load(max_model_len_ptr)
-        slot = tl.load(slots_ptr + row)
+        req_idx = tl.load(idx_mapping_ptr + row)
         position = tl.minimum(tl.load(positions_ptr + row) + 1, limit - 1)
         seq_len = tl.minimum(tl.load(seq_lens_ptr + row) + 1, limit)
         # A pad row's position is left over from any earlier batch.
-        page = tl.where(slot >= 0, slot * block_table_stride + position // PAGE, 0)
-        cache_slot = tl.load(block_table_ptr + page).to(tl.int64) * PAGE + position % PAGE
+        entry = tl.where(req_idx >= 0, req_idx * block_table_stride + position // BLOCK_SIZE, 0)
+        slot = tl.load(block_table_ptr + entry).to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE
         token = best_candidate(candidates_ptr + row * 2 * COUNT, COUNT, PADDED_COUNT)
         tl.debug_barrier()  # every thread has read what it now overwrites
         tl.store(drafts_ptr + row * drafts_stride + step, token)
         tl.store(input_ids_ptr + row, token)
         tl.store(positions_ptr + row, position)
         tl.store(seq_lens_ptr + row, seq_len)
-        tl.store(cache_slots_ptr + row, tl.where(slot >= 0, cache_slot, PAD))
+        tl.store(slot_mapping_ptr + row, tl.where(req_idx >= 0, slot, PAD))
     else:
         columns = (part - 1) * CHUNK + tl.arange(0, CHUNK)
         hidden = tl.load(output_ptr + row * output_stride + columns, mask=columns < WIDTH)
@@ -56,7 +57,11 @@ def _advance_kernel(  # type: ignore[no-untyped-def]
 
 
 def advance(
-    speculator: Any, group: int, step: int, candidates: torch.Tensor, output: torch.Tensor
+    speculator: TargetDependentARSpeculator,
+    group: int,
+    step: int,
+    candidates: torch.Tensor,
+    output: torch.Tensor,
 ) -> None:
     """Store each row's best candidate as draft `step`, and write the inputs of the step after.
 
@@ -82,7 +87,7 @@ def advance(
         block_table,
         block_table.stride(0),
         speculator.max_model_len_gpu,
-        PAGE=tables.block_sizes[group],
+        BLOCK_SIZE=tables.block_sizes[group],
         PAD=PAD_SLOT_ID,
         COUNT=count,
         PADDED_COUNT=triton.next_power_of_2(count),

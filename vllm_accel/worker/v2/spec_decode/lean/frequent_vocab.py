@@ -1,8 +1,8 @@
-"""Ranks a vocabulary, so that the head can score its frequent core and skip the rest.
+"""Ranks a vocabulary, so that the LM head can score the frequent tokens and skip the rest.
 
 No corpus is at hand. But a tokenizer learns the frequent strings of a script first, so within
 one script a low id is a frequent token. Across scripts ids say nothing: Chinese often starts
-past 100,000. So every script gets a share of the core.
+past 100,000. So every script gets a share of the frequent vocabulary.
 """
 
 import unicodedata

@@ -1,12 +1,12 @@
-"""Turns the head's rough logits into draft tokens, and those into the next step's inputs."""
+"""Finds each row's best tokens, from the LM head's approximate logits and a few exact ones."""
 
 import torch
 from vllm.triton_utils import tl, triton
 
-# Each block of this many rough logits nominates its best for an exact score.
+# The best of each block of this many approximate logits gets an exact score.
 BLOCK = 2048
 # A request's own tokens are scored by this many programs for each such block.
-_OWN_PROGRAMS = 2
+_REQUEST_VOCAB_PROGRAMS = 2
 
 
 @triton.jit
@@ -30,13 +30,13 @@ def _exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexp
 def _top_candidates_kernel(  # type: ignore[no-untyped-def]
     candidates_ptr,  # [rows, programs, 2] an exact score, and its token
     approx_logits_ptr,  # [rows, NUM_BLOCKS * BLOCK]
-    frequent_vocab_ptr,  # [NUM_BLOCKS * BLOCK] the head row behind each rough logit
+    frequent_vocab_ptr,  # [NUM_BLOCKS * BLOCK] the LM head row of each approximate logit
     tokens_ptr,  # [head rows] the token of each
     weight_ptr,  # [head rows, WIDTH]
     weight_stride,
     hidden_ptr,  # [rows, WIDTH]
     hidden_stride,
-    slots_ptr,  # [rows]
+    idx_mapping_ptr,  # [rows]
     request_vocab_ptr,  # [max_num_reqs, 1 + CAPACITY] a count, then head rows
     CAPACITY: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
@@ -52,21 +52,23 @@ def _top_candidates_kernel(  # type: ignore[no-untyped-def]
     if program < NUM_BLOCKS:
         columns = tl.arange(0, PADDED_BLOCK)
         approx_logits_ptr += (row * NUM_BLOCKS + program) * BLOCK
-        rough = tl.load(approx_logits_ptr + columns, mask=columns < BLOCK, other=float("-inf"))
-        column = tl.argmax(_without_nan(rough.to(tl.float32)), axis=0)
+        approx_logits = tl.load(
+            approx_logits_ptr + columns, mask=columns < BLOCK, other=float("-inf")
+        )
+        column = tl.argmax(_without_nan(approx_logits.to(tl.float32)), axis=0)
         best = tl.load(frequent_vocab_ptr + program * BLOCK + column)
         best_score = _exact_score(
             weight_ptr + best.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
         )
     elif CAPACITY > 0:
-        request_vocab_ptr += tl.maximum(tl.load(slots_ptr + row), 0) * (1 + CAPACITY)
+        request_vocab_ptr += tl.maximum(tl.load(idx_mapping_ptr + row), 0) * (1 + CAPACITY)
         count = tl.minimum(tl.load(request_vocab_ptr), CAPACITY)
         for index in range(program - NUM_BLOCKS, count, programs - NUM_BLOCKS):
-            rival = tl.load(request_vocab_ptr + 1 + index)
+            head_row = tl.load(request_vocab_ptr + 1 + index)
             score = _exact_score(
-                weight_ptr + rival.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
+                weight_ptr + head_row.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
             )
-            best = tl.where(score > best_score, rival, best)
+            best = tl.where(score > best_score, head_row, best)
             best_score = tl.where(score > best_score, score, best_score)
     candidates_ptr += (row * programs + program) * 2
     tl.store(candidates_ptr, _without_nan(best_score))
@@ -75,33 +77,33 @@ def _top_candidates_kernel(  # type: ignore[no-untyped-def]
 
 
 def top_candidates(
-    rough: torch.Tensor,
-    core: torch.Tensor,
+    approx_logits: torch.Tensor,
+    frequent_vocab: torch.Tensor,
     tokens: torch.Tensor,
     weight: torch.Tensor,
     hidden: torch.Tensor,
-    slots: torch.Tensor,
-    own: torch.Tensor | None,
+    idx_mapping: torch.Tensor,
+    request_vocab: torch.Tensor | None,
 ) -> torch.Tensor:
     """A few (score, token) pairs for each row, the best token among them.
 
-    `core` is [blocks, block], and `own` is the table of `RequestVocab`.
+    `frequent_vocab` is [blocks, block], and `request_vocab` is the table of `RequestVocab`.
     """
-    (rows, width), (blocks, block) = hidden.shape, core.shape
-    programs = blocks if own is None else blocks * (1 + _OWN_PROGRAMS)
+    (rows, width), (blocks, block) = hidden.shape, frequent_vocab.shape
+    programs = blocks if request_vocab is None else blocks * (1 + _REQUEST_VOCAB_PROGRAMS)
     candidates = torch.empty(rows, programs, 2, dtype=torch.float32, device=hidden.device)
     _top_candidates_kernel[rows, programs](
         candidates,
-        rough,
-        core,
+        approx_logits,
+        frequent_vocab,
         tokens,
         weight,
         weight.stride(0),
         hidden,
         hidden.stride(0),
-        slots,
-        own,
-        CAPACITY=0 if own is None else own.shape[1] - 1,
+        idx_mapping,
+        request_vocab,
+        CAPACITY=0 if request_vocab is None else request_vocab.shape[1] - 1,
         NUM_BLOCKS=blocks,
         BLOCK=block,
         PADDED_BLOCK=triton.next_power_of_2(block),

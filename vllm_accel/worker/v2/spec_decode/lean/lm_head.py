@@ -1,4 +1,4 @@
-"""Low-precision stand-ins for the drafter's head. The head itself is only ever read."""
+"""Low-precision copies of the drafter's LM head. The original is only ever read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,15 +18,15 @@ from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.worker.v2.spec_decode.lean import kernels
 from vllm_accel.worker.v2.spec_decode.lean.request_vocab import RequestVocab
 
-# A smaller core saves a few microseconds. EAGLE-3's head, cut down by its trainer, fits whole.
+# Fewer rows would save a few microseconds. EAGLE-3's LM head, cut by its trainer, fits whole.
 MIN_FREQUENT_VOCAB = 32_768
 FREQUENT_VOCAB_SHARE = 1 / 4
-# Each block of the core is padded to a multiple of this, by repeating rows.
+# Each block of the frequent vocabulary is padded to a multiple of this, by repeating rows.
 _ALIGNMENT = 16
 
 
 class Shard:
-    """This rank's rows of a drafter's head, and the tokens that they stand for."""
+    """This rank's rows of a drafter's LM head, and the tokens that they stand for."""
 
     def __init__(self, drafter: nn.Module, vocab_size: int) -> None:
         self._drafter = drafter
@@ -60,7 +60,7 @@ class Shard:
 def unsupported_reason(
     drafter: Any, hidden_size: int, vocab_size: int, matmul: type[LowPrecisionMatmul]
 ) -> str | None:
-    """Why the drafter must keep its own head, if it must. Every rank gives the same answer."""
+    """Why the drafter must keep its own LM head, if it must. Every rank gives the same answer."""
     head = getattr(drafter, "lm_head", None)
     if not isinstance(head, VocabParallelEmbedding) or head.embedding_dim != hidden_size:
         return "it is no plain lm_head"
@@ -112,10 +112,10 @@ class SamplingHead:
 
 
 class GreedyHead:
-    """The best token among a frequent core and the request's own.
+    """The best token among the frequent vocabulary and the request's own tokens.
 
-    The core is scored roughly. The best of each block of it, and the request's own tokens,
-    are then scored exactly, from the head's own rows.
+    The frequent vocabulary gets approximate logits. The best of each block of it, and the
+    request's own tokens, are then scored exactly, from the LM head's original rows.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class GreedyHead:
         self._shard = shard
         weight, total = shard.head.weight, shard.head.org_vocab_size
         wanted = min(total, max(MIN_FREQUENT_VOCAB, int(total * FREQUENT_VOCAB_SHARE)))
-        # The frequent tokens may all lie on one rank, so each has room for the whole core.
+        # The frequent tokens may all lie on one rank, so each has room for all of them.
         self._size = min(wanted, len(weight))
         self.request_vocab: RequestVocab | None = None
         self._ranks = np.arange(shard.vocab_size)
@@ -145,22 +145,22 @@ class GreedyHead:
         return f"{self._size} of {len(self._shard.head.weight)} rows and each request's own"
 
     def _choose_frequent_vocab(self) -> torch.Tensor:
-        """Head rows [blocks, block], dealt in turn so that rivals seldom share a block."""
+        """LM head rows [blocks, block], interleaved so that likely tokens seldom share a block."""
         tokens = self._tokens.cpu().numpy()
         rows = np.argsort(self._ranks[tokens], kind="stable").astype(np.int32)
         if self.request_vocab is not None:
-            self.request_vocab.watch(tokens[rows[self._size :]], rows[self._size :])
+            self.request_vocab.set_rare_tokens(tokens[rows[self._size :]], rows[self._size :])
         blocks = cdiv(self._size, kernels.BLOCK)
         block = round_up(cdiv(self._size, blocks), _ALIGNMENT)
-        dealt = np.resize(rows[: self._size], (block, blocks))
-        return torch.tensor(dealt.T.copy(), device=self._tokens.device)
+        interleaved = np.resize(rows[: self._size], (block, blocks))
+        return torch.tensor(interleaved.T.copy(), device=self._tokens.device)
 
     def refresh(self) -> None:
         self._tokens.copy_(self._shard.tokens())
         self._frequent_vocab.copy_(self._choose_frequent_vocab())
         self._matmul.load(self._shard.head.weight[self._frequent_vocab.flatten()])
 
-    def top_candidates(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    def top_candidates(self, hidden: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
         """(score, token) pairs from every rank, for `kernels.argmax_candidates` or `advance`."""
         candidates = kernels.top_candidates(
             self._matmul(hidden),
@@ -168,7 +168,7 @@ class GreedyHead:
             self._tokens,
             self._shard.head.weight,
             hidden,
-            slots,
+            idx_mapping,
             None if self.request_vocab is None else self.request_vocab.table,
         )
         return self._shard.gather(candidates)

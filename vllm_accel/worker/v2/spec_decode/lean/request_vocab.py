@@ -1,4 +1,4 @@
-"""For each request, the tokens of its prompt and reply that the core lacks.
+"""For each request, the tokens of its prompt and reply that the frequent vocabulary lacks.
 
 A request's drafts depend on its own text alone, so a seeded request repeats.
 """
@@ -14,10 +14,10 @@ CAPACITY = 1024
 
 
 @triton.jit
-def _note_kernel(  # type: ignore[no-untyped-def]
+def _add_recent_kernel(  # type: ignore[no-untyped-def]
     table_ptr,  # [max_num_reqs, 1 + CAPACITY]
     row_of_ptr,  # [vocab_size]
-    slots_ptr,  # [rows]
+    idx_mapping_ptr,  # [rows]
     input_ids_ptr,
     query_start_loc_ptr,  # [rows + 1]
     last_indices_ptr,  # [rows]
@@ -26,9 +26,9 @@ def _note_kernel(  # type: ignore[no-untyped-def]
     CAPACITY: tl.constexpr,
 ):
     row = tl.program_id(0)
-    slot = tl.load(slots_ptr + row)
-    if slot >= 0:
-        table_ptr += slot * (1 + CAPACITY)
+    req_idx = tl.load(idx_mapping_ptr + row)
+    if req_idx >= 0:
+        table_ptr += req_idx * (1 + CAPACITY)
         places = tl.arange(0, CAPACITY)
         count = tl.load(table_ptr)
         held = tl.load(table_ptr + 1 + places)
@@ -47,42 +47,42 @@ def _note_kernel(  # type: ignore[no-untyped-def]
 
 
 class RequestVocab:
-    """A ring of head rows for each request slot. When it is full, the oldest gives way."""
+    """A ring of LM head rows for each request. When it is full, the oldest is dropped."""
 
     def __init__(self, max_num_reqs: int, vocab_size: int, device: torch.device) -> None:
         # [max_num_reqs, 1 + CAPACITY] How many rows ever entered, then the ring.
         self.table = torch.zeros(max_num_reqs, 1 + CAPACITY, dtype=torch.int32, device=device)
-        # [vocab_size] A token's head row, or -1 if it needs no place here.
+        # [vocab_size] A token's LM head row, or -1 if it needs no place here.
         self._row_of_np = np.full(vocab_size, -1, dtype=np.int32)
         self._row_of = torch.tensor(self._row_of_np, device=device)
 
-    def watch(self, tokens: np.ndarray, head_rows: np.ndarray) -> None:
-        """From now on, these are the tokens that the core lacks."""
+    def set_rare_tokens(self, tokens: np.ndarray, head_rows: np.ndarray) -> None:
+        """From now on, these are the tokens that the frequent vocabulary lacks."""
         self._row_of_np.fill(-1)
         self._row_of_np[tokens] = head_rows
         self._row_of.copy_(torch.from_numpy(self._row_of_np))
 
-    def add_request(self, slot: int, prompt: Sequence[int]) -> None:
+    def add_request(self, req_idx: int, prompt: Sequence[int]) -> None:
         """Start from the prompt. The device never sees the part that the prefix cache holds."""
         rows = self._row_of_np.take(np.asarray(prompt, dtype=np.intp), mode="clip")
         latest_first = rows[rows >= 0][::-1]
         places = np.sort(np.unique(latest_first, return_index=True)[1])[:CAPACITY]
         entry = np.array([len(places), *latest_first[places][::-1]], dtype=np.int32)
-        async_tensor_h2d(entry, out=self.table[slot, : len(entry)])
+        async_tensor_h2d(entry, out=self.table[req_idx, : len(entry)])
 
-    def note(
+    def add_recent(
         self,
-        slots: torch.Tensor,
+        idx_mapping: torch.Tensor,
         input_ids: torch.Tensor,
         query_start_loc: torch.Tensor,
         last_indices: torch.Tensor,
         recent: int,
     ) -> None:
         """Add the `recent` tokens of each query that end at its last index."""
-        _note_kernel[(len(slots),)](
+        _add_recent_kernel[(len(idx_mapping),)](
             self.table,
             self._row_of,
-            slots,
+            idx_mapping,
             input_ids,
             query_start_loc,
             last_indices,

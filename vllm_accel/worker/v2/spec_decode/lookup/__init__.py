@@ -1,1 +1,1 @@
-"""Drafts copied from earlier in the same request, where they beat the head's."""
+"""Drafts copied from earlier in the same request, where they beat the drafter's."""

@@ -1,7 +1,8 @@
-"""Chooses between the head and the spans that were found, and learns from the verdicts.
+"""Chooses between the drafter and the spans that were found, and learns from what is accepted.
 
-A span is trusted when its score reaches the request's bar. The first trusted span that disagrees
-with the head supplies that draft and all later ones, since the head's rest on its own.
+A span is trusted when its score reaches the request's threshold. The first trusted span that
+disagrees with the drafter supplies that draft and all later ones, because the drafter's later
+drafts follow from its own earlier ones.
 """
 
 import torch
@@ -11,13 +12,13 @@ from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
 from vllm_accel.worker.v2.spec_decode.lookup.search import MAX_NEAR, MAX_SPLITS, POSITIONS
 
 # Points for each token of the unbroken run, for each match near it, and for the oldest run of
-# that length going on with the same token. docs/lookup.md says how they were chosen.
+# that length going on with the same token.
 RUN_POINTS, NEAR_POINTS, AGREEMENT_POINTS = tl.constexpr(4), tl.constexpr(2), tl.constexpr(6)
 BASE_THRESHOLD = tl.constexpr(11)
-# The bar moves when the first draft came from the wrong source.
+# The threshold moves when the first draft came from the wrong source.
 RISE, FALL = tl.constexpr(2), tl.constexpr(1)
-# That is slow to notice a strong head, which short spans would spoil. So the head's form gains 1
-# for a right first draft and loses more for a wrong one, and good form adds to the bar.
+# That is slow to notice a strong drafter, whose drafts short spans would make worse. So its streak
+# gains 1 for a right first draft and loses more for a wrong one, and raises the threshold.
 STREAK_LOSS, FREE_STREAK, MAX_STREAK = tl.constexpr(2), tl.constexpr(2), tl.constexpr(12)
 STREAK_POINTS = tl.constexpr(4)
 
@@ -25,16 +26,16 @@ STREAK_POINTS = tl.constexpr(4)
 THRESHOLD_OFFSET = tl.constexpr(0)
 HEAD_STREAK = tl.constexpr(1)
 DEPTH = tl.constexpr(2)  # how many drafts are pending
-FROM_HEAD = tl.constexpr(3)  # how many of those are the head's
-GUESS = tl.constexpr(4)  # the head's first draft, used or not
-RIVAL = tl.constexpr(5)  # the first draft of the source that was passed over
-THRESHOLD_DELTA = tl.constexpr(6)  # how the bar moves if the reply goes on with that token
+FROM_HEAD = tl.constexpr(3)  # how many of those are the drafter's
+HEAD_TOKEN = tl.constexpr(4)  # the drafter's first draft, used or not
+UNUSED_TOKEN = tl.constexpr(5)  # the first draft of the source that was passed over
+THRESHOLD_DELTA = tl.constexpr(6)  # how the threshold moves if the reply goes on with that token
 RECORD_SIZE = tl.constexpr(7)
 
 
 @triton.jit
 def _count(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[no-untyped-def]
-    """Add the verdict on the pending drafts to [head or lookup, verified or accepted]."""
+    """Add the pending drafts to the counts [drafter or lookup, verified or accepted]."""
     verified = tl.minimum(num_sampled + num_rejected - 1, tl.load(record_ptr + DEPTH))
     accepted = tl.minimum(num_sampled - 1, verified)
     columns = tl.arange(0, 4)
@@ -46,17 +47,17 @@ def _count(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[n
 
 @triton.jit
 def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
-    """Judge both sources by the token that came where the first draft stood. Returns the bar."""
-    shift, form = tl.load(record_ptr + THRESHOLD_OFFSET), tl.load(record_ptr + HEAD_STREAK)
-    shift += tl.where(
-        token == tl.load(record_ptr + RIVAL), tl.load(record_ptr + THRESHOLD_DELTA), 0
+    """Compare both sources' first drafts with the token that came. Returns the threshold."""
+    offset, streak = tl.load(record_ptr + THRESHOLD_OFFSET), tl.load(record_ptr + HEAD_STREAK)
+    offset += tl.where(
+        token == tl.load(record_ptr + UNUSED_TOKEN), tl.load(record_ptr + THRESHOLD_DELTA), 0
     )
-    change = tl.where(token == tl.load(record_ptr + GUESS), 1, -STREAK_LOSS)
-    form += tl.where(tl.load(record_ptr + DEPTH) > 0, change, 0)
-    form = tl.minimum(tl.maximum(form, 0), MAX_STREAK)
-    tl.store(record_ptr + THRESHOLD_OFFSET, shift)
-    tl.store(record_ptr + HEAD_STREAK, form)
-    return shift + tl.maximum(form - FREE_STREAK, 0) * STREAK_POINTS + BASE_THRESHOLD
+    change = tl.where(token == tl.load(record_ptr + HEAD_TOKEN), 1, -STREAK_LOSS)
+    streak += tl.where(tl.load(record_ptr + DEPTH) > 0, change, 0)
+    streak = tl.minimum(tl.maximum(streak, 0), MAX_STREAK)
+    tl.store(record_ptr + THRESHOLD_OFFSET, offset)
+    tl.store(record_ptr + HEAD_STREAK, streak)
+    return offset + tl.maximum(streak - FREE_STREAK, 0) * STREAK_POINTS + BASE_THRESHOLD
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def _pick(values, index):  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["depth", "splits"])
 def _choose_kernel(  # type: ignore[no-untyped-def]
-    slots_ptr,  # [rows]
+    idx_mapping_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     num_rejected_ptr,  # [rows]
     drafts_ptr,  # [rows, k]
@@ -74,7 +75,7 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
     lengths_ptr,  # [max_num_reqs]
     keys_ptr,  # [rows, splits, 2, STEPS]
     records_ptr,  # [max_num_reqs, RECORD_SIZE]
-    counts_ptr,  # [max_num_reqs, head or lookup, verified or accepted]
+    counts_ptr,  # [max_num_reqs, drafter or lookup, verified or accepted]
     copied_ptr,  # [rows, STEPS]
     k,
     width,
@@ -85,18 +86,18 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
     SPLITS: tl.constexpr,
 ):
     row = tl.program_id(0)
-    slot = tl.load(slots_ptr + row).to(tl.int64)
+    req_idx = tl.load(idx_mapping_ptr + row).to(tl.int64)
     num_sampled = tl.load(num_sampled_ptr + row).to(tl.int32)
     steps = tl.arange(0, STEPS)
     copied = tl.zeros([STEPS], tl.int32)
-    if (slot >= 0) & (num_sampled > 0):
-        history_ptr += slot * width
-        record_ptr = records_ptr + slot * RECORD_SIZE
+    if (req_idx >= 0) & (num_sampled > 0):
+        history_ptr += req_idx * width
+        record_ptr = records_ptr + req_idx * RECORD_SIZE
         drafts_ptr += row * k
-        length = tl.minimum(tl.load(lengths_ptr + slot), width)
+        length = tl.minimum(tl.load(lengths_ptr + req_idx), width)
         num_rejected = tl.load(num_rejected_ptr + row).to(tl.int32)
-        _count(record_ptr, counts_ptr + slot * 4, num_sampled, num_rejected)
-        bar = _learn(record_ptr, tl.load(history_ptr + length - num_sampled))
+        _count(record_ptr, counts_ptr + req_idx * 4, num_sampled, num_rejected)
+        threshold = _learn(record_ptr, tl.load(history_ptr + length - num_sampled))
 
         parts = tl.arange(0, SPLITS)[:, None]
         keys_ptr += row * splits * 2 * STEPS
@@ -111,11 +112,11 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         )
         score = rank // (MAX_NEAR + 1) * RUN_POINTS + rank % (MAX_NEAR + 1) * NEAR_POINTS
         score += tl.where(tokens == oldest_tokens, AGREEMENT_POINTS, 0)
-        trusted = found & (score >= bar)
+        trusted = found & (score >= threshold)
 
         heads = tl.load(drafts_ptr + steps, mask=steps < depth, other=0).to(tl.int32)
-        disputed = found & (tokens != heads)
-        from_head = tl.min(tl.where(trusted & disputed, steps, depth), axis=0)
+        differs = found & (tokens != heads)
+        from_head = tl.min(tl.where(trusted & differs, steps, depth), axis=0)
         copied = (trusted | (steps >= from_head)).to(tl.int32)
         if from_head < depth:
             # A span that reaches the end of the history goes on into the drafts themselves.
@@ -131,11 +132,11 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
             tl.store(drafts_ptr + steps, drafts.to(tl.int64), mask=steps < depth)
 
         taken = from_head == 0
-        tl.store(record_ptr + GUESS, _pick(heads, 0))
-        tl.store(record_ptr + RIVAL, _pick(tl.where(taken, heads, tokens), 0))
+        tl.store(record_ptr + HEAD_TOKEN, _pick(heads, 0))
+        tl.store(record_ptr + UNUSED_TOKEN, _pick(tl.where(taken, heads, tokens), 0))
         tl.store(
             record_ptr + THRESHOLD_DELTA,
-            _pick(disputed.to(tl.int32), 0) * tl.where(taken, RISE, -FALL),
+            _pick(differs.to(tl.int32), 0) * tl.where(taken, RISE, -FALL),
         )
         tl.store(record_ptr + FROM_HEAD, from_head)
         tl.store(record_ptr + DEPTH, depth)
@@ -148,15 +149,15 @@ class Chooser:
             return torch.zeros(max_num_reqs, *shape, dtype=dtype, device=device)
 
         self.records = zeros(RECORD_SIZE.value)
-        # By slot, so that no two programs add to one count. They outlive the slot's requests.
+        # By request index, so that no two programs add to one count. They are never reset.
         self.counts = zeros(2, 2, dtype=torch.int64)
-        # By row: the drafts that a span decided, even where the head said the same.
+        # By row: the drafts that a span decided, even where the drafter said the same.
         self.copied = zeros(triton.next_power_of_2(k))
 
     def __call__(self, step: Drafted, history: History, keys: torch.Tensor, splits: int) -> None:
         rows, k = step.drafts.shape
         _choose_kernel[(rows,)](
-            step.slots,
+            step.idx_mapping,
             step.num_sampled,
             step.num_rejected,
             step.drafts,

@@ -1,4 +1,4 @@
-"""Revises the head's finished drafts, in two launches that a graph can capture."""
+"""Revises the drafter's finished drafts, in two launches that a graph can capture."""
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from vllm_accel.errors import AccelError
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
-from vllm_accel.worker.v2.spec_decode.lookup.proposals import make_certain
+from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
 from vllm_accel.worker.v2.spec_decode.lookup.search import POSITIONS, new_keys, search
 
-# vLLM gives every slot room for max_model_len tokens, which can come to gigabytes.
+# vLLM gives every request room for max_model_len tokens, which can come to gigabytes.
 MAX_SHARE_OF_DEVICE = 0.01
 _TURN_OFF = 'Add "lookup": false to --speculative-config.'
 
@@ -36,10 +36,10 @@ class Lookup:
         splits = search(step, self._history, self._keys)
         self._chooser(step, self._history, self._keys, splits)
         if logits is not None and step.depth:
-            make_certain(step, self._chooser.copied, temperature, logits)
+            set_one_hot(step, self._chooser.copied, temperature, logits)
 
-    def add_request(self, slot: int) -> None:
-        self._chooser.records[slot].zero_()
+    def add_request(self, req_idx: int) -> None:
+        self._chooser.records[req_idx].zero_()
 
     def clear_counts(self) -> None:
         self._chooser.counts.zero_()

@@ -14,9 +14,9 @@ class History(NamedTuple):
 
 
 class Drafted(NamedTuple):
-    """A step that the head has drafted for. Rows with no slot or no new token are left alone."""
+    """A step that the drafter has finished. Pad rows and rows with no new token are left alone."""
 
-    slots: torch.Tensor  # [rows], -1 for a pad row
+    idx_mapping: torch.Tensor  # [rows], -1 for a pad row
     num_sampled: torch.Tensor  # [rows], 0 within a prompt
     num_rejected: torch.Tensor  # [rows]
     drafts: torch.Tensor  # [rows, k], changed in place

@@ -1,9 +1,9 @@
-"""Tells the rejection sampler which sampled drafts were not sampled after all.
+"""Sets q to one-hot for drafts that lookup chose.
 
-It accepts draft j with probability p / q, and q must be the distribution that the draft came
-from, given everything before it. Whether a span decides draft j depends only on the history and
-on earlier drafts, so there q is certain of its token. That holds even if the head happened to
-draw the same token: keeping the head's q for those draws alone would accept them too often.
+The rejection sampler accepts draft j with probability p / q, and q must be the distribution that
+the draft came from, given everything before it. Whether a span decides draft j depends only on
+the history and on earlier drafts, so there q is one-hot. That holds even if the drafter happened
+to draw the same token: keeping its q for those draws alone would accept them too often.
 """
 
 import torch
@@ -16,8 +16,8 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _make_certain_kernel(  # type: ignore[no-untyped-def]
-    slots_ptr,  # [rows]
+def _set_one_hot_kernel(  # type: ignore[no-untyped-def]
+    idx_mapping_ptr,  # [rows]
     drafts_ptr,  # [rows, k]
     copied_ptr,  # [rows, steps]
     temperature_ptr,  # [max_num_reqs]
@@ -30,10 +30,10 @@ def _make_certain_kernel(  # type: ignore[no-untyped-def]
 ):
     row, step = tl.program_id(0), tl.program_id(1)
     if tl.load(copied_ptr + row * steps + step) != 0:
-        slot = tl.load(slots_ptr + row)
-        cache_row = draft_logits_row(slot, row_mapping_ptr)
+        req_idx = tl.load(idx_mapping_ptr + row)
+        cache_row = draft_logits_row(req_idx, row_mapping_ptr)
         # Greedy verification never reads the logits.
-        if (cache_row >= 0) & (tl.load(temperature_ptr + slot) != 0):
+        if (cache_row >= 0) & (tl.load(temperature_ptr + req_idx) != 0):
             draft = tl.load(drafts_ptr + row * k + step).to(tl.int32)
             tokens = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
             tl.store(
@@ -43,7 +43,7 @@ def _make_certain_kernel(  # type: ignore[no-untyped-def]
             )
 
 
-def make_certain(
+def set_one_hot(
     step: Drafted,
     copied: torch.Tensor,
     temperature: torch.Tensor,
@@ -51,8 +51,8 @@ def make_certain(
 ) -> None:
     """Put all of each copied draft's probability on its token."""
     (rows, k), vocab_size = step.drafts.shape, cache.values.shape[2]
-    _make_certain_kernel[(rows, step.depth, triton.cdiv(vocab_size, _BLOCK))](
-        step.slots,
+    _set_one_hot_kernel[(rows, step.depth, triton.cdiv(vocab_size, _BLOCK))](
+        step.idx_mapping,
         step.drafts,
         copied,
         temperature,

@@ -1,6 +1,6 @@
-"""For each of the head's drafts, the earlier span that best matches the tokens before it.
+"""For each of the drafter's drafts, the earlier span that best matches the tokens before it.
 
-Draft j is preceded by the request's history and the head's drafts 0 to j - 1. A candidate is a
+Draft j is preceded by the request's history and the drafter's drafts 0 to j - 1. A candidate is a
 position of the history, ranked by how the tokens before it compare with those. It never depends
 on draft j itself, which sampled drafts need: see `proposals.py`.
 """
@@ -22,7 +22,7 @@ _MAX_PROGRAMS = 2048
 
 @triton.jit(do_not_specialize=["depth"])
 def _search_kernel(  # type: ignore[no-untyped-def]
-    slots_ptr,  # [rows]
+    idx_mapping_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     drafts_ptr,  # [rows, k]
     history_ptr,  # [max_num_reqs, width]
@@ -36,10 +36,10 @@ def _search_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
 ):
     row, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    slot = tl.load(slots_ptr + row).to(tl.int64)
-    if (slot >= 0) & (tl.load(num_sampled_ptr + row) > 0):
-        history_ptr += slot * width
-        length = tl.minimum(tl.load(lengths_ptr + slot), width)
+    req_idx = tl.load(idx_mapping_ptr + row).to(tl.int64)
+    if (req_idx >= 0) & (tl.load(num_sampled_ptr + row) > 0):
+        history_ptr += req_idx * width
+        length = tl.minimum(tl.load(lengths_ptr + req_idx), width)
         steps = tl.arange(0, STEPS)
         best = tl.zeros([STEPS], tl.int32)  # the highest rank, and of those the latest
         oldest = tl.zeros([STEPS], tl.int32)  # the longest run, and of those the earliest
@@ -88,7 +88,7 @@ def search(step: Drafted, history: History, keys: torch.Tensor) -> int:
     splits = min(triton.cdiv(width, _BLOCK), MAX_SPLITS, len(keys) // rows) if step.depth else 0
     if splits:
         _search_kernel[(rows, splits)](
-            step.slots,
+            step.idx_mapping,
             step.num_sampled,
             step.drafts,
             history.tokens,

@@ -1,0 +1,57 @@
+"""The round graph takes the place of most of vLLM's step, so it must know all that a step calls.
+
+When this fails, vLLM has gained or lost per-step work. Do that work in the round, or keep the
+feature off the fast path in `round/support.py`, and then list the call here.
+"""
+
+import ast
+import inspect
+
+from vllm.v1.worker.gpu import model_runner
+
+CALLS = {
+    "vLLM still makes these, before it returns for want of tokens": """
+        draft_tokens_handler.begin_step update_pp_decode_requests finish_requests free_states
+        add_requests update_requests encoder_cache.update_encoder_inputs
+        block_tables.apply_staged_writes kv_connector.no_forward _merge_ec_connector_no_forward""",
+    "the round makes these, or does their work in its own kernels": """
+        gather_batch_req_state prepare_inputs prepare_attn model_state.preprocess_state
+        lora_state.make_lora_inputs _set_active_loras model_state.prepare_attn
+        model_state.prepare_inputs_embeds model_state.prepare_inputs cudagraph_manager.run_fullgraph
+        kv_connector.pre_forward kv_connector.finish_forward kv_connector.post_forward
+        kv_connector.transfer_results_taker kv_connector.finalize_step sample
+        _get_num_drafted_and_verified postprocess_sampled draft_context speculator.propose
+        draft_tokens_handler.set_draft_tokens""",
+    "these serve prompts, dummy runs, or passes with no full graph": """
+        prepare_dummy_attn model_state.dummy_inputs_embeds model cudagraph_manager.run_pw_graph
+        prompt_logprobs_worker.compute_prompt_logprobs model_state.gather_mm_embeddings
+        prompt_logprobs_worker.compute_prompt_token_id_logprobs""",
+    "these serve features that keep an engine off the fast path": """
+        aux_output_connector.begin_step aux_output_connector.prepare_output
+        ec_connector.maybe_get_output eplb.prepare_forward ubatch_runner.prepare ubatch_runner.run
+        pcp_manager.get_num_tokens_for_dispatch pcp_manager.prepare_inputs_for_capture_or_profile
+        pcp_manager.restore_for_sampling pcp_manager.sync_drafts intermediate_tensors.tensors.items
+        pp_handler.add_upstream_aux_hidden_states pp_handler.receive_positions pp_handler.receive
+        pp_handler.relay_aux_hidden_states pp_handler.send_positions pp_handler.broadcast
+        pp_handler.broadcast_drafts postprocess_num_computed_tokens model_state.postprocess_state
+        step_timing.forward_start step_timing.record_batch adaptive_verification.record_confidences
+        speculator.prepare_propose""",
+}
+
+
+def steps():
+    module = ast.parse(inspect.getsource(model_runner))
+    functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+    return [node for node in functions if node.name in ("execute_model", "sample_tokens")]
+
+
+def test_a_step_makes_no_call_that_the_round_does_not_know():
+    nodes = (node for step in steps() for node in ast.walk(step) if isinstance(node, ast.Call))
+    called = {ast.unparse(node.func) for node in nodes}
+    found = {name.removeprefix("self.") for name in called if name.startswith("self.")}
+    assert found == set(" ".join(CALLS.values()).split())
+
+
+def test_a_step_has_no_decorator_that_the_round_does_not_know():
+    decorators = {ast.unparse(node) for step in steps() for node in step.decorator_list}
+    assert decorators == {"torch.inference_mode()", "step_eplb_after()"}

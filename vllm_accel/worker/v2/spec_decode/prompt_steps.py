@@ -1,0 +1,47 @@
+"""The drafter's work in a step with a prompt, in two passes.
+
+Only each request's last token gives a draft, and the others need just their keys and values. So
+the first pass stops at the cache write, and the second runs the last tokens through the model.
+"""
+
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
+
+# Both passes are launched from the host. Below this many multiply-adds in one hidden-by-hidden
+# product over the step's tokens (512 tokens of an 8B model), the device would wait for that.
+MIN_WORK = 512 * 4096**2
+
+
+def is_worthwhile(batch: InputBatch, hidden_size: int) -> bool:
+    skipped = batch.num_tokens - batch.num_reqs
+    return bool(batch.has_prefill and skipped * hidden_size**2 >= MIN_WORK)
+
+
+def keep_last_tokens(
+    speculator: TargetDependentARSpeculator, batch: InputBatch
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Shrink the drafter's batch to each request's last token. Returns its metadata and slots."""
+    inputs, num_reqs = speculator.input_buffers, batch.num_reqs
+    last = speculator.last_token_indices[:num_reqs]
+    for tensor in (inputs.input_ids, inputs.positions, speculator.hidden_states):
+        tensor[:num_reqs] = tensor[last]
+    inputs.seq_lens[:num_reqs] = inputs.positions[:num_reqs] + 1
+    rows = torch.arange(num_reqs + 1, device=last.device)
+    inputs.query_start_loc[: num_reqs + 1] = rows
+    last.copy_(rows[:-1])
+    # The first pass wrote these tokens' keys and values, from an image's embedding if need be.
+    slot_mappings = speculator.block_tables.slot_mappings[:, :num_reqs].fill_(PAD_SLOT_ID)
+    desc = BatchExecutionDescriptor(CUDAGraphMode.NONE, num_reqs, num_reqs)
+    attn_metadata = speculator._build_uniform_attn_metadata(
+        desc, num_reqs, 1, batch.seq_lens_cpu_upper_bound, step=0
+    )
+    return attn_metadata, build_slot_mappings_by_layer(slot_mappings, speculator.kv_cache_config)
