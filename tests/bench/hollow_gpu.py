@@ -1,14 +1,17 @@
-"""Runs the driver on stock vLLM's real config, cache planner and scheduler, with no model.
+"""Runs stock's sides on vLLM's real config, cache planner and scheduler, with no model.
 
-Prints a JSON line for each side that the arguments choose. The platform poses as a Hopper card.
+Takes the arguments of `vllm-accel bench`, and prints a JSON line for each side. The platform poses
+as a Hopper card. With VLLM_PLUGINS=accel it builds the configuration of our sides instead.
 """
 
 import argparse
 import json
+import os
 import random
 import shutil
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
@@ -32,8 +35,12 @@ class Hopper(NonNvmlCudaPlatform):
 
 
 vllm.platforms._current_platform = Hopper()
+if OURS := os.environ["VLLM_PLUGINS"] == "accel":
+    from vllm_accel.platform.cuda import AccelCudaPlatform
 
-from vllm import EngineArgs  # noqa: E402
+    vllm.platforms._current_platform = type("OurHopper", (AccelCudaPlatform, Hopper), {})()
+
+from vllm import EngineArgs, LLMEngine, SamplingParams  # noqa: E402
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 from vllm.v1.core.single_type_kv_cache_manager import (  # noqa: E402
@@ -54,7 +61,7 @@ class HollowWorker(WorkerBase):
     """Accepts drafts at the synthetic rates."""
 
     def init_device(self):
-        self.draws, self.computed = random.Random(0), {}
+        self.draws, self.prompt_left = random.Random(0), {}
 
     def load_model(self, **_):
         pass
@@ -99,26 +106,48 @@ class HollowWorker(WorkerBase):
             )
         spec = AttentionSpec(block_size=cache.block_size, dtype=torch.bfloat16, **heads)
         configs["full_attention"] = FullAttentionManager.layer_config(spec)
-        kinds += ["full_attention"] * (depth > 0)
+        if depth and self.speculative_config.method in ("dflash", "dspark"):
+            drafter = self.speculative_config.draft_model_config.hf_config
+            kinds += ["full_attention"] * drafter.num_hidden_layers
+        elif depth:
+            kinds.append("full_attention")
         return {f"layers.{index}.attn": configs[kind] for index, kind in enumerate(kinds)}
 
     def execute_model(self, step):
         names, sampled = list(step.num_scheduled_tokens), []
+        for new in step.scheduled_new_reqs:
+            self.prompt_left[new.req_id] = len(new.prompt_token_ids) - new.num_computed_tokens
         for name, count in step.num_scheduled_tokens.items():
-            self.computed[name] = self.computed.get(name, 0) + count
+            self.prompt_left[name] -= count
             accepted = 0
             if drafts := step.scheduled_spec_decode_tokens.get(name):
                 rates, draw = (
-                    self.speculative_config.synthetic_acceptance_rates,
+                    self.speculative_config.synthetic_acceptance_rates or (),
                     self.draws.random(),
                 )
                 accepted = sum(draw < rate for rate in rates[: len(drafts)])
-            sampled.append([5] * (1 + accepted) if self.computed[name] >= 128 else [])
+            sampled.append([5] * (1 + accepted) if self.prompt_left[name] <= 0 else [])
         self.output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
         return None if names else self.output
 
     def sample_tokens(self, grammar_output):
         return self.output
+
+
+def serve(engine, turn, load):
+    """Hold `load` requests in flight. Gives the most that ran at once, and the preemptions."""
+    scheduler = engine.engine_core.engine_core.scheduler
+    waiting = list(chain(turn.lead_in, turn.measured))[::-1]
+    most = preemptions = 0
+    while waiting or engine.has_unfinished_requests():
+        while waiting and engine.get_num_unfinished_requests() < load:
+            body = waiting.pop().body
+            params = SamplingParams(max_tokens=body["max_tokens"], ignore_eos=True)
+            engine.add_request(str(body["seed"]), {"prompt_token_ids": body["prompt"]}, params)
+        engine.step()
+        most = max(most, len(scheduler.running))
+        preemptions += sum(request.num_preemptions for request in scheduler.waiting)
+    return {"load": load, "most": most, "preemptions": preemptions}
 
 
 def main(scratch):
@@ -129,13 +158,18 @@ def main(scratch):
         shutil.copytree(shape, folder)
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     for side in sides:
-        flags = [
-            f"--model={side.suite.model}",
-            *side.arguments,
-            "--worker-cls=__main__.HollowWorker",
-        ]
+        if (side.role == "ours") != OURS:
+            continue
+        flags = [f"--model={side.suite.model}", *side.arguments]
+        flags += [] if OURS else ["--worker-cls=__main__.HollowWorker"]
         arguments, cells = EngineArgs.from_cli_args(parser.parse_args(flags)), []
-        if side.suite.synthetic:
+        if OURS or not side.suite.synthetic:
+            config = arguments.create_engine_config()
+        elif traffic := side.suite.traffic:
+            engine = LLMEngine.from_engine_args(arguments)
+            config = engine.vllm_config
+            cells = [serve(engine, traffic.turn(case, 0), case.load) for case in traffic.cases]
+        else:
             driver = Driver(arguments)
             config = driver._engine.vllm_config
             for load in side.suite.loads:
@@ -145,8 +179,6 @@ def main(scratch):
                 # Preemption would end the steady rounds before their pass.
                 cell["held"] = all(steps[-1].requests == load for steps in passes)
                 cells.append(cell)
-        else:
-            config = arguments.create_engine_config()
         graphs = config.compilation_config
         found = {
             "side": side.label,

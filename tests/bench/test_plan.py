@@ -28,7 +28,7 @@ def plan(capsys):
 
 
 def test_rivals_differ_only_in_the_plugin_and_graph_limits(plan):
-    sides = plan("llama-8b", "qwen3.5-9b", "--loads=1,12,96", "--memory=139")
+    sides = plan("llama-8b", "qwen3.5-9b", "--loads=1,12,96", "--memory=139", "--steady")
     for suite, depth in [("llama-8b", 5), ("qwen3.5-9b", 7)]:
         ours, stock = sides[f"{suite}/ours-k{depth}"], sides[f"{suite}/stock-k{depth}"]
         limits = json.loads(stock.pop("--compilation-config"))
@@ -46,7 +46,7 @@ def test_rivals_differ_only_in_the_plugin_and_graph_limits(plan):
 def test_options_can_be_limited_to_a_suite(plan):
     sides = plan(
         *("llama-1b", "qwen3.5-9b", "--depths=2,4", "--depths=qwen3.5-9b=1"),
-        *("--skip=*-plain,ours-auto,llama-1b/stock-*", "--engine-args=--seed=4"),
+        *("--skip=*-plain,ours-auto,llama-1b/stock-*", "--engine-args=--seed=4", "--steady"),
         *("--engine-args", "qwen3.5-9b=--gdn-prefill-backend triton"),
         '--draft-options={"draft_lm_head_quantization": null}',
     )
@@ -60,7 +60,7 @@ def test_options_can_be_limited_to_a_suite(plan):
 def test_variants_run_only_when_named(plan):
     sides = plan("llama-8b", "qwen3.5-9b", "--sides=stock-plain", "--add=ours-auto*,*-k3-lean")
     spec = {label: flags["spec"] for label, flags in sides.items()}
-    assert spec["qwen3.5-9b/ours-auto"] == {
+    assert spec["qwen3.5-9b/ours-auto-bare"] == {
         "method": "auto",
         "num_speculative_tokens": 5,
         "rejection_sample_method": "synthetic",
@@ -77,8 +77,44 @@ def test_variants_run_only_when_named(plan):
     assert not any(label.endswith(("lean", "low")) for label in plan("llama-8b"))
 
 
+def test_serving_traffic_is_the_default(plan, tiny):
+    sides = plan(f"--model={tiny}", f"--drafter={tiny}-eagle3", "--depths=3", "llama-8b", "pair")
+    names = ["stock-plain", "stock-k3", "ours-auto"]
+    pair = [f"pair/{name}" for name in (*names, "stock-suffix", "stock-adaptive")]
+    assert set(sides) == {*pair, *(f"llama-8b/{name}" for name in names)}
+    assert all("serve" in flags for flags in sides.values())
+    assert set(sides["pair/ours-auto"]["spec"]) == {"method", "model", "num_speculative_tokens"}
+    assert "use_local_argmax_reduction" not in sides["pair/stock-adaptive"]["spec"]
+
+
+def test_a_model_with_no_drafter_drafts_from_its_text(plan, tiny):
+    sides = plan(f"--model={tiny}", "--method=none")
+    methods = {label: flags["spec"].get("method") for label, flags in sides.items()}
+    assert methods == {
+        "pair/stock-plain": None,
+        "pair/stock-suffix": "suffix",
+        "pair/stock-ngram": "ngram",
+        "pair/ours-lookup": "auto",
+    }
+    assert not any("model" in flags["spec"] for flags in sides.values())
+
+
+def test_a_new_side_differs_from_its_base_only_as_told(plan):
+    changes = {
+        "speculative-config": {"tree_nodes": 0, "draft_load_config": None},
+        "--additional_config": {"vllm_accel": {"fused_target": False}},
+    }
+    sides = plan(
+        "llama-8b", "--sides=ours-auto", "--new-side", "b", "ours-auto", json.dumps(changes)
+    )
+    base, new = sides["llama-8b/ours-auto"], sides["llama-8b/b"]
+    assert json.loads(new.pop("--additional-config")) == changes["--additional_config"]
+    assert new["spec"].pop("tree_nodes") == 0 and base["spec"].pop("draft_load_config")
+    assert new == base
+
+
 def test_npu_has_no_stock_and_no_fp8(plan, tiny):
-    sides = plan(f"--model={tiny}", "--method=mtp", "--depths=2", device="npu")
+    sides = plan(f"--model={tiny}", "--method=mtp", "--depths=2", "--add=*-k2", device="npu")
     assert set(sides) == {"pair/ours-plain", "pair/ours-k2", "pair/ours-auto"}
     assert sides["pair/ours-plain"]["spec"] == {"method": "none"}
     assert "draft_lm_head_quantization" not in sides["pair/ours-k2"]["spec"]
@@ -94,7 +130,7 @@ def test_npu_has_no_stock_and_no_fp8(plan, tiny):
 )
 def test_a_head_is_known_by_its_weights_as_under_auto(plan, tiny, weight, flags, method):
     save_file({weight: np.zeros(1)}, tiny / "model.safetensors")
-    sides = plan(f"--model={tiny}", f"--drafter={tiny}", "--depths=2", *flags)
+    sides = plan(f"--model={tiny}", f"--drafter={tiny}", "--depths=2", "--sides=ours-k2", *flags)
     assert sides["pair/ours-k2"]["spec"]["method"] == method
 
 
@@ -113,8 +149,14 @@ def test_a_head_is_known_by_its_weights_as_under_auto(plan, tiny, weight, flags,
         ("--model={tiny}/missing", "no readable config.json"),
         ("--model={tiny} --drafter={data}/llama-1b-eagle3", "hidden size 2048"),
         ("--model={tiny} --drafter={tiny}", "holds no EAGLE"),
-        ("--model={tiny} --method=mtp --loads=64", "needs as many prompts"),
-        ("{tiny}-eagle3", "no MTP head"),
+        ("--model={tiny} --method=mtp --loads=64 --steady", "needs as many prompts"),
+        ("llama-1b --workloads=json", "needs a tokenizer"),
+        ("llama-1b --workloads=history", "--history-tokens"),
+        ("llama-1b --workloads=mixed --seconds=1", "Run them apart"),
+        ("--model={tiny} --method=none --drafter={tiny}", "means no drafter"),
+        ("llama-1b --new-side ours-k3 ours-k5 {{}}", "a name that no side has"),
+        ("llama-1b --new-side ../x ours-k5 {{}}", "a name that no side has"),
+        ("llama-1b --new-side x ours-k? {{}}", "several sides"),
     ],
 )
 def test_bad_request_gets_one_message(capsys, tiny, arguments, message):
@@ -125,7 +167,8 @@ def test_bad_request_gets_one_message(capsys, tiny, arguments, message):
 
 @pytest.mark.parametrize(
     "option",
-    ["--loads=0", "--depths=3,", "--seconds=nan", "--acceptance=.2,.5", "--draft-options=1"],
+    ["--loads=0", "--depths=3,", "--seconds=nan", "--acceptance=.2,.5", "--draft-options=1"]
+    + ["--workloads=fast", "--workloads=json@0", "--json-share=2"],
 )
 def test_bad_value_is_refused(capsys, option):
     with pytest.raises(SystemExit):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_accel.bench.prompts import Prompt, read_prompts, spread
-from vllm_accel.bench.server_engine import batches
+from vllm_accel.bench.pair_engine import batches
+from vllm_accel.bench.prompts import Prompt, interleave, read_prompts, spread
 from vllm_accel.errors import AccelError
 
 
@@ -32,6 +32,12 @@ def test_text_lines_may_look_like_json(tmp_path):
 def test_broken_line_is_named(tmp_path, line):
     with pytest.raises(AccelError, match="line 3: "):
         read(tmp_path, b'{"prompt": "a"}\n\n' + line, "prompts.jsonl")
+
+
+def test_every_stretch_holds_the_categories_in_proportion():
+    prompts = [Prompt("text", category, line) for line, category in enumerate("a" * 8 + "bbbbcccc")]
+    order = [prompt.category for prompt in interleave(prompts)]
+    assert all(sorted(order[i : i + 4]) == list("aabc") for i in range(0, 16, 4))
 
 
 def test_empty_or_missing_file(tmp_path):

@@ -1,10 +1,18 @@
 import json
+from pathlib import Path
 
 import pytest
 
-from vllm_accel.bench.bars import bars
 from vllm_accel.bench.plot import draw
-from vllm_accel.bench.results import Cell, DeviceInfo, Phase, Run, SideResult, SuiteResult, to_json
+from vllm_accel.bench.results import (
+    Cell,
+    DeviceInfo,
+    Run,
+    SideResult,
+    SuiteResult,
+    read_runs,
+    to_json,
+)
 from vllm_accel.bench.table import render
 from vllm_accel.cli.main import main
 
@@ -12,7 +20,7 @@ from vllm_accel.cli.main import main
 def side(name, speed, acceptance=2, **fields):
     role = "ours" if "ours" in name else "default" if "default" in name else "tuned"
     _, kind, variant = [*name.split("-"), ""][:3]
-    depth = {"plain": 0, "default": 3, "auto": 7}.get(kind, kind[1:])
+    depth = {"plain": 0, "default": 3, "auto": 7, "suffix": 8, "lookup": 7}.get(kind, kind[1:])
     by_category = {"rag": acceptance, "qa": 2}
     cell = {"acceptance": acceptance, "acceptance_by_category": by_category}
     cells = [Cell(load=1, tokens_per_s=speed, **cell)] if speed else []
@@ -38,67 +46,41 @@ def run_of(name, *sides, simulated=False):
     )
 
 
-def verdicts(name, *sides):
-    run = run_of(name, *sides)
-    return [bar.verdict for bar in bars(run, run.suites[0])]
+def column(text, name):
+    """The values of one column of the first table, by side."""
+    rows = [[c.strip() for c in line.split("|")] for line in text.splitlines() if line[:1] == "|"]
+    sides, values = rows[0].index("Side"), rows[0].index(name)
+    return {row[sides]: row[values] for row in rows[2:] if len(row) == len(rows[0])}
 
 
-@pytest.mark.parametrize(
-    ("suite", "speeds", "verdict"),
-    [
-        ("pair", {"stock-plain": 100, "stock-k3": 90, "ours-k3": 150}, "met"),
-        ("pair", {"stock-plain": 101, "stock-k3": 90, "ours-k3": 150, "ours-plain": 999}, "missed"),
-        ("pair", {"stock-plain": 0, "stock-k3": 90, "ours-k3": 150}, "incomplete"),
-        ("pair", {"stock-k3": 90, "ours-k3": 150}, "incomplete"),
-        ("llama-1b", {"stock-k3": 90, "stock-k5": 101, "ours-k3": 150}, "missed"),
-        ("llama-8b", {"stock-k3": 100, "ours-k3": 98, "stock-k5": 200, "ours-k5": 300}, "met"),
-        ("llama-8b", {"stock-k3": 100, "ours-k3": 97, "stock-k5": 0, "ours-k5": 300}, "missed"),
-        ("llama-8b", {"stock-k3": 100, "ours-k3": 99, "stock-k5": 9, "ours-k5": 0}, "incomplete"),
-        ("llama-8b", {"stock-plain": 50, "stock-k3": 100, "ours-auto": 97}, "met"),
-        ("llama-8b", {"stock-plain": 101, "stock-k3": 50, "ours-auto": 97}, "missed"),
-        ("llama-8b", {"stock-k3": 100, "ours-auto": 200}, "incomplete"),
-        ("llama-8b", {"stock-plain": 100, "stock-k3": 200, "ours-auto-low": 95}, "met"),
-        ("pair", {"stock-plain": 100, "stock-k3": 90, "ours-auto-all": 199}, "missed"),
-        ("qwen3.5-9b", {"stock-default": 100, "ours-k3": 200}, "incomplete"),
-    ],
-)
-def test_speed_bar(suite, speeds, verdict):
-    assert verdicts(suite, *(side(*item) for item in speeds.items()))[0] == verdict
+def test_each_side_is_held_against_the_best_of_stock_with_its_checkpoints():
+    run = run_of(
+        "pair",
+        *(side("stock-plain", 50, drafter=False), side("stock-suffix", 80, drafter=False)),
+        *(side("stock-k3", 100), side("ours-k3", 150), side("ours-lookup", 160, drafter=False)),
+        *(side("ours-auto", 300), side("ours-auto-bare", 240, base="ours-auto")),
+    )
+    text = render([run])
+    best, base = column(text, "× best stock"), column(text, "× base")
+    assert (best["ours-auto"], best["ours-lookup"]) == ("3.000", "2.000")
+    assert (base["ours-k3"], base["ours-auto-bare"]) == ("1.500 stock-k3", "0.800 ours-auto")
 
 
-@pytest.mark.parametrize(
-    ("ours", "expected"),
-    [
-        ({"startup_s": 125, "memory_gib": 21}, ["met", "met"]),
-        ({"startup_s": 126, "memory_gib": 21.1}, ["missed", "missed"]),
-        ({"wave": 2, "memory_gib": None}, ["incomplete", "incomplete"]),
-    ],
-)
-def test_start_up_and_memory_bars(ours, expected):
-    assert verdicts("own", side("stock-k3", 1), side("ours-k3", 1, **ours)) == expected
+def test_a_file_of_format_1_opens_whole(tmp_path, capsys):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        if isinstance(old, list):
+            return len(new) == len(old) and all(map(holds, new, old))
+        return new == old
 
-
-def test_lean_shape_is_charged_the_acceptance_lost_on_the_pair():
-    shape = run_of("llama-8b", side("stock-k3", 100), side("ours-k3-lean", 120))
-    pair = run_of("pair", side("ours-k3", 1), side("ours-k3-lean", 1, acceptance=1.8))
-
-    def bar(runs, words):
-        return next(line for line in render(runs).splitlines() if words in line)
-
-    assert "1.200×" in (alone := bar([shape], "1.12×")) and "incomplete" in alone
-    assert "1.080×" in (charged := bar([shape, pair], "1.12×")) and "missed" in charged
-    assert "0.900× at worst (ours-k3-lean, rag)" in bar([pair], "With lean")
-
-
-def test_swing_bars():
-    def swing(low, high, settled):
-        phase = {"depth": 1, "settled_s": settled, "trace": []}
-        return [Phase(load=1, tokens_per_s=speed, **phase) for speed in (low, high, low, high)]
-
-    fixed = side("stock-k3", 1, swing=swing(5, 100, 0))
-    ahead, behind = swing(9, 99, 1.9), swing(9, 90, 2.1)
-    assert verdicts("llama-8b", fixed, side("ours-auto", 1, swing=ahead))[2:] == ["met"] * 2
-    assert verdicts("llama-8b", fixed, side("ours-auto", 1, swing=behind))[2:] == ["missed"] * 2
+    path = Path(__file__).parent / "data" / "results-1.json"
+    assert main(["bench", "--report", str(path), "-o", str(tmp_path)]) == 0
+    old, new = (json.loads(p.read_text()) for p in (path, tmp_path / "results.json"))
+    assert (old["version"], new["version"]) == (1, 2) and holds(new["runs"], old["runs"])
+    assert read_runs([path]) == read_runs([tmp_path / "results.json"])
+    text = capsys.readouterr().out
+    assert all(words in text for words in ("2.000 stock-k3", "Swinging load", "Acceptance in"))
 
 
 def test_merged_runs_keep_their_own_ratios(tmp_path, capsys):
@@ -117,7 +99,7 @@ def test_merged_runs_keep_their_own_ratios(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"version": 2}', "format version 2"), ("{", "damaged"), ("[]", "damaged")]
+    [('{"version": 3}', "format version 3"), ("{", "damaged"), ("[]", "damaged")]
     + [('{"version": 1, "runs": [{}]}', "damaged")],
 )
 def test_foreign_file_is_refused(tmp_path, capsys, text, message):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,13 +31,17 @@ def bench(tmp_path, tiny):
         if "pair" in arguments:
             arguments += (f"--model={tiny}", f"--drafter={tiny}-eagle3", f"--prompts={prompts}")
         env = os.environ | {
-            "PYTHONPATH": str(HERE / "fake_vllm"),
+            "PYTHONPATH": os.pathsep.join(map(str, (HERE / "fake_vllm", HERE.parents[1]))),
             "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
             "FAKE_NOTES": str(notes),
             "FAKE_FAULTS": json.dumps(faults or {}),
         }
         command = [sys.executable, HERE / "fake_device.py", *arguments, "-o", output]
-        started.append(subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL))
+        # A background job inherits an ignored SIGINT, and Python would leave it ignored.
+        reset = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started.append(
+            subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, preexec_fn=reset)
+        )
         return started[-1]
 
     def survivors():
@@ -77,7 +82,6 @@ def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench):
     requests = read_notes(bench.notes, "request")
     sent = {side: [str(r) for name, r in requests if name == side] for side in ("accel-0", "-0")}
     assert sent["accel-0"] == sent["-0"] and len(set(sent["-0"])) == len(sent["-0"])
-    assert (bench.output / "results.md").read_text().count("**met**") >= 3
     assert (bench.output / "results.png").read_bytes().startswith(b"\x89PNG")
     assert not bench.survivors()
 
@@ -96,7 +100,7 @@ def test_failed_engines_cost_only_their_own_cells(bench):
 
 
 def test_pair_counts_tokens_and_acceptance_of_measured_prompts_only(bench):
-    flags = ["--sides=*-k3", "--loads=1,2", "--max-engines=2"]
+    flags = ["--sides=*-k3", "--loads=1,2", "--max-engines=2", "--steady"]
     assert bench.start("pair", *flags).wait() == 0
     ours = bench.sides()["ours-k3"]
     assert ours.cell(1).acceptance_by_category == {"code": 2, "chat": 1}
@@ -113,15 +117,57 @@ def test_pair_counts_tokens_and_acceptance_of_measured_prompts_only(bench):
 
 
 def test_wrong_text_fails_the_command(bench):
-    assert bench.start("pair", "--sides=ours-k3", faults={"accel-3": "wrong"}).wait() == 1
+    flags = ["--sides=ours-k3", "--loads=1", "--requests=4"]
+    assert bench.start("pair", *flags, faults={"accel-3": "wrong"}).wait() == 1
     assert "0 of 4" in (table := (bench.output / "results.md").read_text())
-    assert "**missed**" in table
+    assert "ours-k3 differs from the fp32 target" in table
 
 
-def test_refused_prompt_is_named_by_line(bench):
-    assert bench.start("pair", "--sides=ours-k3", faults={"accel-3": "refuse"}).wait() == 1
-    error = bench.sides()["ours-k3"].error
+def test_one_set_of_engines_serves_every_workload_with_the_same_fresh_requests(bench):
+    flags = ["--sides=*-k3", "--workloads=sampled@1,json@2", "--requests=1", "--json-share=0.5"]
+    new = [
+        "--new-side",
+        "ours-k2",
+        "ours-k3",
+        '{"speculative-config": {"num_speculative_tokens": 2}}',
+    ]
+    assert bench.start("pair", *flags, *new, "--max-engines=3", "--turns=2").wait() == 0
+    sides = bench.sides()
+    assert len(read_notes(bench.notes, "pids")) == 3 and sides["ours-k2"].base == "ours-k3"
+    requests = read_notes(bench.notes, "request")
+    stock, ours, other = (
+        sorted(json.dumps(b) for name, b in requests if name == side and "lap" in b["cache_salt"])
+        for side in ("-3", "accel-3", "accel-2")
+    )
+    assert stock == ours == other and len(ours) == 6
+    plain, schema = sides["ours-k3"].cells
+    assert (plain.requests, plain.tokens, plain.acceptance) == (2, 6, 1.5)
+    assert (plain.round_share, plain.fast_path_share, plain.depths) == (0.8, 1, {3: 8})
+    assert (schema.requests, schema.schema_replies, schema.schema_errors) == (4, 2, [])
+    assert not plain.repeated_prompts and schema.repeated_prompts
+    assert len(sides["ours-k3"].replies) == 4
+    assert "Prompts repeat from json at load 2" in (bench.output / "results.md").read_text()
+    assert not bench.survivors()
+
+
+def test_a_refusal_costs_one_cell_and_a_crash_one_engine(bench):
+    faults = {"-3": "no-logprobs", "accel-3": "refuse", "-5": "die", "accel-5": "bad-json"}
+    flags = ["--sides=*-k[35]", "--workloads=logprobs,json", "--loads=1", "--requests=2"]
+    assert bench.start("pair", *flags, "--max-engines=4", faults=faults).wait() == 1
+    sides = bench.sides()
+    assert "logprobs are off" in sides["stock-k3"].cell_errors["logprobs at load 1"]
+    assert [cell.workload for cell in sides["stock-k3"].cells] == ["json"]
+    error = sides["ours-k3"].cell_errors["logprobs at load 1"]
     assert "line 1" in error and "too long" in error
+    assert sides["stock-k5"].error.endswith("RuntimeError: CUDA error")
+    assert len(sides["ours-k5"].cell(1, "json").schema_errors) == 2
+    assert "ours-k5 broke the schema" in (bench.output / "results.md").read_text()
+
+
+def test_cells_after_the_time_limit_are_left_out(bench):
+    assert bench.start("llama-1b", "--sides=ours-k3", "--time-limit=0.05").wait() == 0
+    assert not bench.sides()["ours-k3"].cells
+    assert "not been measured in every cell" in (bench.output / "results.md").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -132,7 +178,7 @@ def test_signal_leaves_earlier_waves_and_no_process(bench, number):
         assert process.poll() is None
         time.sleep(0.1)
     process.send_signal(number)
-    assert process.wait() == (-number if number == signal.SIGKILL else 128 + number)
+    assert process.wait(timeout=60) == (-number if number == signal.SIGKILL else 128 + number)
     deadline = time.monotonic() + 30
     while bench.survivors() and time.monotonic() < deadline:
         time.sleep(0.1)

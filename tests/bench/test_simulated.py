@@ -1,5 +1,6 @@
-"""One real run of both kinds of engine, on a simulated NPU, with a tiny model."""
+"""The fp32 check, and real runs on a simulated NPU, with a tiny model."""
 
+import math
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from vllm_accel.bench.drafts import write_random_head
-from vllm_accel.bench.reference import score_replies
+from vllm_accel.bench.reference import FAR, adjust, score_replies, worst_gap
 from vllm_accel.bench.results import Reply, read_runs
 
 
@@ -25,7 +26,9 @@ def model(tiny):
     bytewise = Tokenizer(models.BPE(vocabulary, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     template = "{{ messages[0]['content'] }}:"
-    PreTrainedTokenizerFast(tokenizer_object=bytewise, chat_template=template).save_pretrained(tiny)
+    PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, chat_template=template, eos_token=bytewise.id_to_token(2)
+    ).save_pretrained(tiny)
     return model.float()
 
 
@@ -40,16 +43,64 @@ def test_reference_finds_the_one_wrong_token(tiny, model):
     assert [reply.gap > 0.05 for reply in replies] == [False, True, True]
 
 
-def test_bench_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
-    write_random_head(tiny.with_name("tiny-eagle3"), tmp_path / "head")
-    accel = [sys.executable, "-m", "vllm_accel.cli.main"]
-    options = [
-        *("pair", tiny, f"--model={tiny}", f"--drafter={tmp_path / 'head'}", "--prompt-count=2"),
-        *("--depths=2", "--sides=pair/ours-k2,tiny/ours-auto", "--acceptance=.8,.5"),
-        *("--loads=tiny=1,2", "--tokens=20", "--seconds=0.1"),
-        "--engine-args=--max-num-batched-tokens=256",
-        *("--max-engines=1", "--timeout=600", "--start-timeout=1200", "-o", tmp_path / "out"),
+def reply_of(prompt, ids, **fields):
+    return Reply(
+        load=1, line=1, text="", tokens=len(ids), token_ids=ids, prompt_token_ids=prompt, **fields
+    )
+
+
+def test_reference_applies_the_repetition_penalty_as_transformers_does(tiny, model):
+    prompt, settings = [5, 6, 7], {"temperature": 0, "repetition_penalty": 3.0}
+    options = {"do_sample": False, "min_new_tokens": 60, "max_new_tokens": 60}
+    ids = model.generate(torch.tensor([prompt]), repetition_penalty=3.0, **options)[0, 3:].tolist()
+    replies = [reply_of(prompt, ids, settings=s | {"min_tokens": 60}) for s in (settings, {})]
+    score_replies(str(tiny), "cpu", replies)
+    assert replies[0].gap < 1e-3 and replies[1].gap > 0.05
+
+
+def test_reference_compares_logprobs(tiny, model):
+    prompt, ids = [5, 6, 7], [9, 10]
+    table = model(torch.tensor([prompt + ids])).logits[0, 2:4].log_softmax(1)
+    right = [(table[i, token].item(), table[i].max().item()) for i, token in enumerate(ids)]
+    wrong_best = [right[0], (right[1][0], right[1][1] + 1)]
+    settings = {"temperature": 1, "logprobs": True, "top_logprobs": 1}
+    replies = [
+        reply_of(prompt, ids, settings=settings, logprobs=logprobs)
+        for logprobs in (right, wrong_best, right[:1])
     ]
+    score_replies(str(tiny), "cpu", replies)
+    assert [reply.logprob_error for reply in replies] == pytest.approx([0, 1, FAR], abs=0.03)
+
+
+def test_penalties_count_only_the_tokens_before_each_position():
+    settings = {"frequency_penalty": 1, "presence_penalty": 0.5, "logit_bias": {"3": 2}}
+    settings |= {"allowed_token_ids": [0, 1, 3], "min_tokens": 1}
+    found = adjust(torch.zeros(3, 4), torch.tensor([0]), torch.tensor([1, 1, 0]), settings, [3])
+    no = -math.inf
+    assert found.tolist() == [[0, 0, no, no], [0, -1.5, no, 2], [0, -2.5, no, 2]]
+
+
+@pytest.mark.parametrize(
+    ("token", "settings", "gap"),
+    [
+        (1, {}, 0),
+        (1, {"top_p": 0.81}, 0),
+        (1, {"top_p": 0.5}, math.log(4)),
+        (2, {"top_k": 2}, math.log(3)),
+        (2, {"min_p": 0.5}, math.log(8)),
+        (3, {}, FAR),
+    ],
+)
+def test_a_sampled_token_must_be_one_that_could_be_drawn(token, settings, gap):
+    logits = torch.tensor([[0.8, 0.15, 0.05, 0]]).log()
+    found = worst_gap(logits, torch.tensor([token]), {"temperature": 1, **settings})
+    assert found == pytest.approx(gap, abs=0.01)
+
+
+def simulate(tmp_path, *options):
+    accel = [sys.executable, "-m", "vllm_accel.cli.main"]
+    options += ("--depths=2", "--acceptance=.8,.5", "--engine-args=--max-num-batched-tokens=256")
+    options += ("--max-engines=1", "--timeout=600", "--start-timeout=1200", "-o", tmp_path / "out")
     done = subprocess.run(
         [*accel, "simulate", "--", *accel, "bench", *options],
         # Forking saves the server's engine an import of vLLM.
@@ -57,18 +108,39 @@ def test_bench_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("SIMULATED") == 2 and "stock" not in done.stdout
-    speeds = [line for line in done.stderr.splitlines() if "tokens/s" in line]
-    assert len(speeds) == 3 and all("simulated" in line for line in speeds)
-
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     (run,) = read_runs([tmp_path / "out" / "results.json"])
     assert run.device.simulated and "simulated" in run.device.name
-    (served,), (driven,) = (suite.sides for suite in run.suites)
-    assert [len(reply.token_ids) for reply in served.replies] == [r.tokens for r in served.replies]
-    assert len(served.replies) == 2 and served.cell(1).round_share > 0.5
-    for cell in driven.cells:
+    assert done.stdout.count("SIMULATED") == len(run.suites) and "stock" not in done.stdout
+    speeds = [line for line in done.stderr.splitlines() if "tokens/s" in line]
+    assert speeds and all("simulated" in line for line in speeds)
+    return run
+
+
+@pytest.mark.extended
+def test_serving_traffic_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
+    write_random_head(tiny.with_name("tiny-eagle3"), tmp_path / "head")
+    run = simulate(
+        tmp_path,
+        *("pair", tiny, f"--model={tiny}", f"--drafter={tmp_path / 'head'}", "--prompt-count=12"),
+        *("--sides=pair/ours-k2,tiny/ours-auto", "--requests=6", "--tokens=6"),
+        *("--workloads=pair=sampled@1,mixed@2", "--workloads=tiny=mixed@2,history@1"),
+        *("--prompt-tokens=8", "--history-tokens=260"),
+    )
+    (real,), (shape,) = (suite.sides for suite in run.suites)
+    assert [len(reply.token_ids) for reply in real.replies] == [r.tokens for r in real.replies]
+    assert len(real.replies) == 12 and any(r.logprob_error is not None for r in real.replies)
+    assert real.cell(1, "sampled").fast_path_share > 0.9
+    for cell in shape.cells:
+        assert cell.tokens == 12 * cell.requests and cell.mean_round_ms and cell.tpot_p99_ms
+    assert len(shape.cells) == 2 and shape.logged_graph_gib is not None
+
+
+@pytest.mark.extended
+def test_steady_rounds_have_the_imposed_acceptance(tmp_path, tiny):
+    options = ("--sides=ours-auto", "--loads=1,2", "--tokens=20", "--seconds=0.1")
+    (side,) = simulate(tmp_path, tiny, *options).suites[0].sides
+    for cell in side.cells:
         imposed = sum([1, 1.8, 2.3][depth] * count for depth, count in cell.depths.items())
         assert cell.acceptance == pytest.approx(imposed / cell.rounds, abs=0.6)
         assert cell.round_share > 0.5
-    assert driven.logged_graph_gib is not None

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from vllm_accel.bench.suites import DEFAULT_LOADS
+from vllm_accel.bench.suites import DEFAULT_LOADS, SERVING_LOADS
+
+pytestmark = pytest.mark.extended
 
 ROOT = Path(__file__).parents[2]
 VARIABLES = {
@@ -22,12 +24,9 @@ VARIABLES = {
 }
 
 
-@pytest.fixture(scope="module")
-def sides():
-    suites = ["pair", "llama-8b", "qwen3.5-9b", "--depths=7", "--sides=stock-*"]
-    options = ["--engine-args=qwen3.5-9b=--gdn-prefill-backend triton"]
+def run_hollow(*arguments):
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("hollow_gpu.py"), *suites, *options],
+        [sys.executable, Path(__file__).with_name("hollow_gpu.py"), *arguments],
         env=os.environ | VARIABLES,
         cwd=ROOT,
         capture_output=True,
@@ -36,6 +35,21 @@ def sides():
     assert done.returncode == 0, done.stderr[-4000:]
     lines = (line.partition("RESULT ")[2] for line in done.stdout.splitlines())
     return {side["side"]: side for side in map(json.loads, filter(None, lines))}
+
+
+@pytest.fixture(scope="module")
+def sides():
+    suites = ["pair", "llama-8b", "qwen3.5-9b", "--depths=7", "--sides=stock-[pdk]*", "--steady"]
+    return run_hollow(*suites, "--engine-args=qwen3.5-9b=--gdn-prefill-backend triton")
+
+
+def test_cache_holds_serving_traffic_without_preemption():
+    suites = ["llama-8b", "qwen3-8b-dspark", "qwen3-8b-dflash"]
+    sides = run_hollow("pair", *suites, "--depths=7", "--sides=stock-k7,pair/stock-[sna]*")
+    assert {f"pair/stock-{name}" for name in ("suffix", "ngram", "adaptive")} <= set(sides)
+    for suite in suites:
+        expected = [{"load": n, "most": n, "preemptions": 0} for n in SERVING_LOADS[suite]]
+        assert sides[f"{suite}/stock-k7"]["cells"] == expected
 
 
 @pytest.mark.parametrize("suite", ["pair", "llama-8b", "qwen3.5-9b"])

@@ -14,7 +14,7 @@ def rivals(sizes):
     """A stock and an ours side for each size, in two suites."""
     return [
         Side(
-            SimpleNamespace(name=f"suite{depth % 2}", synthetic=True),
+            SimpleNamespace(name=f"suite{depth % 2}", synthetic=True, traffic=None),
             role,
             depth,
             memory_bytes=size,
@@ -60,7 +60,7 @@ def test_auto_starts_beside_the_deepest_tuned_stock():
     assert "suite0/stock-k2" in [side.label for side in wave]
 
 
-def test_two_autos_of_a_shape_never_start_together():
+def test_two_autos_of_a_steady_shape_never_start_together():
     suite = rivals([1])[0].suite
     autos = [Side(suite, "ours", 7, True, variant, memory_bytes=1) for variant in ("all", "low")]
     assert sorted(map(len, pack(autos, 100, 8))) == [1, 1]

@@ -1,4 +1,4 @@
-"""What the two kinds of engine under test have in common."""
+"""What the kinds of engine under test have in common."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ from typing import Any
 from vllm_accel.bench.process import ProcessGroup, cause_in
 from vllm_accel.bench.results import Cell, SideResult
 from vllm_accel.bench.sides import Side
+from vllm_accel.bench.workloads import Case
 from vllm_accel.platform.selection import DEVICE_VARIABLE
 
+# The fallback reason of a step that holds a prompt.
+_PREFILL = "prefill"
 _GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|round graphs) took (-?[\d.]+) GiB")
 
 
@@ -22,16 +26,24 @@ class EngineFailure(Exception):
     """One engine is lost. The others go on."""
 
 
+class CellFailure(Exception):
+    """One cell is lost. Its engine goes on."""
+
+
 @dataclass(frozen=True)
 class Settings:
     device: str
-    # Each cell of a shape is measured in `turns` turns of `seconds`.
+    # Each steady cell of a shape is measured in `turns` turns of `seconds`.
     turns: int
     seconds: float
     phase_seconds: float
     start_timeout: float
     timeout: float
     tie_margin: float
+    # Seconds between the launches of engines that time themselves as they start.
+    stagger: float
+    # No cell begins later than this many seconds into the run.
+    time_limit: float
 
 
 class Engine(ABC):
@@ -43,12 +55,13 @@ class Engine(ABC):
             depth=side.depth,
             auto=side.auto,
             variant=side.variant,
+            drafter=side.has_drafter,
+            base=side.base,
             log=log.name,
         )
         self._group: ProcessGroup | None = None
-        # For ours, by load: what `accel_report` counted during the turns.
-        self._steps: dict[int, Counter[str]] = {}
-        self._fallbacks: dict[int, Counter[str]] = {}
+        # For ours: what `accel_report` counted during a case's turns.
+        self._reported: dict[Case, dict[str, Counter[str]]] = {}
 
     @abstractmethod
     def launch(self) -> None: ...
@@ -57,37 +70,46 @@ class Engine(ABC):
     def wait_until_up(self) -> None: ...
 
     @abstractmethod
-    def warm_up(self) -> None: ...
+    def _warm_up(self, case: Case) -> None: ...
 
     @abstractmethod
-    def turns(self, load: int) -> int: ...
+    def turns(self, case: Case) -> int: ...
 
     @abstractmethod
-    def _measure(self, load: int, turn: int) -> None: ...
+    def _measure(self, case: Case, turn: int) -> None: ...
 
     @abstractmethod
-    def _summarise(self, load: int) -> Cell: ...
+    def _summarise(self, case: Case) -> Cell: ...
 
     @abstractmethod
     def _accel_report(self) -> dict[str, Any]: ...
 
-    def take_turn(self, load: int, turn: int) -> None:
-        if self.side.role != "ours":
-            self._measure(load, turn)
-            return
-        steps_before, fallbacks_before = _counts(self._accel_report())
-        self._measure(load, turn)
-        self.result.report = self._accel_report()
-        steps, fallbacks = _counts(self.result.report)
-        self._steps.setdefault(load, Counter()).update(steps - steps_before)
-        self._fallbacks.setdefault(load, Counter()).update(fallbacks - fallbacks_before)
+    def warm_up(self) -> None:
+        for case in self.side.suite.cases:
+            # A case that is refused now is refused again in its turn, and reported then.
+            with suppress(CellFailure):
+                self._warm_up(case)
 
-    def finish(self, load: int) -> Cell:
+    def take_turn(self, case: Case, turn: int) -> None:
+        if self.side.role != "ours":
+            self._measure(case, turn)
+            return
+        before = _counts(self._accel_report())
+        self._measure(case, turn)
+        self.result.report = self._accel_report()
+        totals = self._reported.setdefault(case, {})
+        for kind, counts in _counts(self.result.report).items():
+            totals.setdefault(kind, Counter()).update(counts - before[kind])
+
+    def finish(self, case: Case) -> Cell:
         """Record the cell whose turns are done."""
-        cell = self._summarise(load)
-        if steps := self._steps.get(load):
+        cell = self._summarise(case)
+        if (totals := self._reported.get(case)) and (steps := totals["steps"]):
             cell.round_share = steps["round"] / steps.total()
-            cell.fallbacks = dict(self._fallbacks[load])
+            cell.fallbacks = dict(totals["fallbacks"])
+            if decode_steps := steps.total() - totals["fallbacks"][_PREFILL]:
+                cell.fast_path_share = steps["round"] / decode_steps
+            cell.depths = cell.depths or {int(d): n for d, n in totals["depths"].items()}
         self.result.cells.append(cell)
         return cell
 
@@ -151,7 +173,11 @@ class Engine(ABC):
         return self._log.read_text(errors="replace") if self._log.exists() else ""
 
 
-def _counts(report: dict[str, Any]) -> tuple[Counter[str], Counter[str]]:
-    """Steps by the way that they went, and fallbacks by reason."""
+def _counts(report: dict[str, Any]) -> dict[str, Counter[str]]:
+    """Steps by the way that they went, by fallback reason, and by depth."""
     steps = {role: sum(report["steps"].get(role, {}).values()) for role in ("round", "target")}
-    return Counter(steps), Counter(report["fallbacks"])
+    return {
+        "steps": Counter(steps),
+        "fallbacks": Counter(report["fallbacks"]),
+        "depths": Counter(report["depths"]),
+    }

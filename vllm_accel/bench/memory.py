@@ -14,7 +14,7 @@ _BLOCK = 128
 
 @dataclass(frozen=True)
 class Shape:
-    """A target's dimensions. The drafter is taken to be one more attention layer."""
+    """A target's dimensions. A drafter's layers are taken to be like its attention layers."""
 
     hidden: int
     mlp: int
@@ -28,6 +28,7 @@ class Shape:
     conv_width: int = 0
     conv_taps: int = 0
     state_elements: int = 0
+    drafter_layers: int = 1
 
     @classmethod
     def of(cls, config: Config) -> "Shape":
@@ -69,7 +70,7 @@ class Shape:
 
     def cache_bytes(self, requests: int, tokens: int, max_model_len: int, depth: int) -> int:
         """A cache for `requests` of `tokens` each, and for one more of the greatest length."""
-        layers = self.attention_layers + (depth > 0)
+        layers = self.attention_layers + (self.drafter_layers if depth else 0)
         token_bytes = 2 * self.kv_width * _ELEMENT
         block, state_blocks = _BLOCK, 0
         if self.recurrent_layers:
@@ -88,7 +89,7 @@ class Shape:
         head = self.vocab * self.hidden * _ELEMENT
         layer = self.hidden * (3 * self.mlp + 8 * self.hidden) * _ELEMENT
         # The drafter's head is a part of the vocabulary, or an 8-bit copy.
-        drafter = layer + head // 2 if depth else 0
+        drafter = self.drafter_layers * layer + head // 2 if depth else 0
         # It is built with an embedding and a head of its own, which go before the cache comes.
         passing = 2 * head if depth else 0
         activations = 4 * step_tokens * self.mlp * _ELEMENT

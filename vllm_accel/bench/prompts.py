@@ -62,3 +62,14 @@ def spread(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     """At most `count` prompts, taken from each category in turn."""
     rows = zip_longest(*by_category(prompts).values())
     return [prompt for row in rows for prompt in row if prompt is not None][:count]
+
+
+def interleave(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Order the prompts so that every stretch holds the categories in the file's proportions."""
+    groups = by_category(prompts).values()
+    places = {
+        prompt: (index + (offset + 0.5) / len(groups)) / len(group)
+        for offset, group in enumerate(groups)
+        for index, prompt in enumerate(group)
+    }
+    return sorted(prompts, key=places.__getitem__)

@@ -9,9 +9,13 @@ from vllm_accel.bench.table import render
 
 
 def write_report(runs: Sequence[Run], folder: Path) -> None:
-    # A kill in the middle of a write must not cost the earlier waves.
+    write_results(runs, folder)
+    draw(runs, folder / "results.png")
+
+
+def write_results(runs: Sequence[Run], folder: Path) -> None:
+    # A kill in the middle of a write must not cost the earlier cells.
     partial = folder / "results.json.partial"
     partial.write_text(to_json(runs), encoding="utf-8")
     partial.replace(folder / "results.json")
     (folder / "results.md").write_text(render(runs), encoding="utf-8")
-    draw(runs, folder / "results.png")

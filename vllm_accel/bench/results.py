@@ -8,30 +8,47 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from vllm_accel.bench.sides import Role, Variant
+from vllm_accel.bench.workloads import STEADY, Case
 from vllm_accel.errors import AccelError
 
-VERSION = 1
+# Format 2 only added fields, and their defaults describe a file of format 1.
+VERSION = 2
 
 
 class Cell(BaseModel):
-    """One engine at one load."""
+    """One engine under one workload at one load."""
 
+    workload: str = STEADY
     load: int
     tokens_per_s: float = Field(gt=0)
     # Tokens that a request got from a round, as counted.
     acceptance: float
     acceptance_by_category: dict[str, float] = {}
-    # Shapes only. `spread` is the range of the turns' speeds, relative to the cell's.
+    # `spread` is the range of the turns' speeds, relative to the cell's.
     round_ms: float | None = None
     mean_round_ms: float | None = None
     spread: float | None = None
     rounds: int | None = None
     context: float | None = None
-    # Steady rounds by the drafts that they verified for each request.
+    # Steps by the number of drafts for each request.
     depths: dict[int, int] = {}
-    # Ours only: the steps that took the round graph, and why the others did not.
+    # Ours only: the share on the fast path of all steps and of those with no prompt, and the
+    # reasons for the rest.
     round_share: float | None = None
+    fast_path_share: float | None = None
     fallbacks: dict[str, int] = {}
+    # Serving traffic only. The times are medians and 99th percentiles over the requests.
+    requests: int | None = None
+    tokens: int | None = None
+    ttft_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    preemptions: int = 0
+    repeated_prompts: bool = False
+    # The replies under a JSON schema that finished, and what was wrong with any of them.
+    schema_replies: int = 0
+    schema_errors: list[str] = []
 
 
 class Phase(BaseModel):
@@ -47,15 +64,21 @@ class Phase(BaseModel):
 
 
 class Reply(BaseModel):
+    workload: str = STEADY
     load: int
     # The prompt's line in its file.
     line: int
+    # The request's sampling settings. Empty means greedy.
+    settings: dict[str, Any] = {}
     text: str
     tokens: int
     token_ids: list[int]
     # Kept only until the reply is checked.
     prompt_token_ids: list[int] = []
+    logprobs: list[tuple[float, float]] = []
+    # In logits: how far the worst token is from one that the fp32 target could have chosen.
     gap: float | None = None
+    logprob_error: float | None = None
 
 
 class SideResult(BaseModel):
@@ -64,12 +87,18 @@ class SideResult(BaseModel):
     depth: int
     auto: bool = False
     variant: Variant = ""
+    # False if it has no drafter model, though it may draft from the text.
+    drafter: bool = True
+    # The side that this one was made from with --new-side.
+    base: str | None = None
     wave: int | None = None
     command: list[str] = []
     # The variables that were added to the caller's.
     environment: dict[str, str] = {}
     log: str
     error: str | None = None
+    # The cells that were lost while the engine lived, each with its cause.
+    cell_errors: dict[str, str] = {}
     startup_s: float | None = None
     # vLLM logs the fall in the whole device's free memory, other engines' share included.
     logged_graph_gib: float | None = None
@@ -81,8 +110,8 @@ class SideResult(BaseModel):
     swing: list[Phase] = []
     replies: list[Reply] = []
 
-    def cell(self, load: int) -> Cell | None:
-        return next((cell for cell in self.cells if cell.load == load), None)
+    def cell(self, load: int, workload: str = STEADY) -> Cell | None:
+        return next((c for c in self.cells if (c.workload, c.load) == (workload, load)), None)
 
 
 class SuiteResult(BaseModel):
@@ -90,13 +119,22 @@ class SuiteResult(BaseModel):
     model: str
     method: str
     loads: list[int]
-    # The imposed rates. Empty for a real pair.
+    # The cases of serving traffic. Empty for steady greedy decoding.
+    traffic: list[Case] = []
+    # Overrides of the sampling settings, and a shape's mean prompt length.
+    sampling: dict[str, Any] = {}
+    prompt_tokens: int = 0
+    # The imposed rates. Empty for real weights.
     acceptance: list[float] = []
     prompts: int = 0
     tokens: int
     # Why the replies could not be checked.
     check_error: str | None = None
     sides: list[SideResult]
+
+    @property
+    def cases(self) -> list[Case]:
+        return self.traffic or [Case(STEADY, load) for load in self.loads]
 
 
 class DeviceInfo(BaseModel):
@@ -129,10 +167,10 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         try:
             document = json.loads(path.read_bytes())
-            if document["version"] != VERSION:
+            if document["version"] not in (1, VERSION):
                 raise AccelError(
                     f"{path} has format version {document['version']}, and this vllm-accel reads "
-                    f"{VERSION}. Render it with the release that wrote it."
+                    f"up to {VERSION}. Render it with the release that wrote it."
                 )
             found = [Run.model_validate(run) for run in document["runs"]]
         except OSError as error:

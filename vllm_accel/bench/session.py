@@ -5,21 +5,24 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 from functools import partial
+from importlib import import_module
 from importlib.metadata import distributions
 from itertools import groupby
 from pathlib import Path
 
 from vllm_accel.bench.device import Device
-from vllm_accel.bench.engine import Engine, EngineFailure, Settings
+from vllm_accel.bench.engine import CellFailure, Engine, EngineFailure, Settings
 from vllm_accel.bench.memory import GIB
-from vllm_accel.bench.report import write_report
+from vllm_accel.bench.pair_engine import PairEngine
+from vllm_accel.bench.report import write_report, write_results
 from vllm_accel.bench.results import Run, SuiteResult
-from vllm_accel.bench.server_engine import ServerEngine
 from vllm_accel.bench.shape_engine import ShapeEngine
 from vllm_accel.bench.sides import Side
+from vllm_accel.bench.traffic_engine import TrafficEngine
+from vllm_accel.bench.workloads import Case
 
 _PACKAGES = ("vllm-accel", "vllm", "torch", "torch-npu", "triton", "transformers")
 _HEARTBEAT_SECONDS = 30
@@ -29,14 +32,15 @@ class Session:
     def __init__(
         self, sides: Sequence[Side], device: Device, settings: Settings, output: Path, scratch: Path
     ) -> None:
-        self._device, self._output = device, output
+        self._device, self._settings, self._output = device, settings, output
         self._began = time.monotonic()
         self._stopping = False
         self._engines: dict[str, Engine] = {}
         suites: dict[str, SuiteResult] = {}
         for index, side in enumerate(sides):
             suite = side.suite
-            kind = ShapeEngine if suite.synthetic else ServerEngine
+            traffic = suite.traffic
+            kind = TrafficEngine if traffic else ShapeEngine if suite.synthetic else PairEngine
             log = output / "logs" / f"{suite.name}.{side.name}.log"
             engine = self._engines[side.label] = kind(side, settings, log, scratch / str(index))
             if suite.name not in suites:
@@ -45,6 +49,9 @@ class Session:
                     model=suite.model,
                     method=suite.method,
                     loads=list(suite.loads),
+                    traffic=list(traffic.cases) if traffic else [],
+                    sampling=dict(traffic.mix.sampling) if traffic else {},
+                    prompt_tokens=traffic.prompt_tokens if traffic else 0,
                     acceptance=list(suite.acceptance),
                     prompts=len(suite.prompts),
                     tokens=suite.tokens,
@@ -65,6 +72,8 @@ class Session:
     def run_waves(self, waves: Sequence[Sequence[Side]]) -> None:
         (self._output / "logs").mkdir(exist_ok=True)
         for number, wave in enumerate(waves, start=1):
+            if number > 1 and self._is_late(f"wave {number}"):
+                continue
             engines = [self._engines[side.label] for side in wave]
             for engine in engines:
                 engine.result.wave = number
@@ -78,14 +87,24 @@ class Session:
 
     def _run_wave(self, engines: Sequence[Engine]) -> None:
         self._stopping = False
-        with ThreadPoolExecutor(len(engines)) as pool:
+        # `auto` times its rounds as it starts and learns from those of the warm-up, so it
+        # must not time a neighbour.
+        timers = [engine for engine in engines if engine.side.auto]
+        others = [engine for engine in engines if not engine.side.auto]
+        with ThreadPoolExecutor(len(engines) + 1) as pool:
             try:
-                for engine in engines:
+                starts: dict[Future[None], Engine] = {}
+                for engine in others + timers:
+                    if engine in timers[1:]:
+                        time.sleep(self._settings.stagger)
                     self._attempt(engine, engine.launch)
-                self._together(pool, engines, self._start)
+                    starts |= self._submit(pool, [engine], self._start)
+                if any(not engine.side.suite.synthetic for engine in engines):
+                    pool.submit(import_module, "vllm_accel.bench.reference")  # It takes seconds.
+                self._await(starts)
                 self._say("Warming up")
-                # One at a time: `auto` learns from these rounds, and must not time a neighbour.
-                for engine in _working(engines):
+                self._await(self._submit(pool, others, lambda engine: engine.warm_up()))
+                for engine in _working(timers):
                     self._attempt(engine, engine.warm_up)
                 for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
                     self._measure(list(group))
@@ -106,26 +125,48 @@ class Session:
         engine.wait_until_up()
         self._say(f"{engine.side.label} is up after {engine.result.startup_s:.0f} s")
 
-    def _together(
+    def _submit(
         self, pool: ThreadPoolExecutor, engines: Sequence[Engine], act: Callable[[Engine], None]
-    ) -> None:
-        jobs = {pool.submit(self._attempt, e, partial(act, e)): e for e in _working(engines)}
+    ) -> dict[Future[None], Engine]:
+        return {pool.submit(self._attempt, e, partial(act, e)): e for e in _working(engines)}
+
+    def _await(self, jobs: dict[Future[None], Engine]) -> None:
         while pending := wait(jobs, timeout=_HEARTBEAT_SECONDS).not_done:
             self._say(f"Waiting for {', '.join(sorted(jobs[j].side.label for j in pending))}")
 
     def _measure(self, engines: Sequence[Engine]) -> None:
-        for load in engines[0].side.suite.loads:
-            for turn in range(engines[0].turns(load)):
+        suite, step = engines[0].side.suite, -1
+        for case in suite.cases:
+            if self._is_late(f"{suite.name}: {case}"):
+                continue
+            turns = engines[0].turns(case)
+            for turn in range(turns):
                 # There and back, so that a drift in the machine's speed falls on all alike.
-                for engine in _working(engines)[:: -1 if turn % 2 else 1]:
-                    self._attempt(engine, partial(engine.take_turn, load, turn))
-                if not engines[0].side.suite.synthetic and _working(engines):
-                    total = engines[0].turns(load)
-                    self._say(f"{engines[0].side.suite.name}: turn {turn + 1} of {total}")
-            for engine in _working(engines):
-                speed = f"{engine.finish(load).tokens_per_s:,.0f} tokens/s"
-                note = " (simulated: not an NPU's speed)" if self._device.info.simulated else ""
-                self._say(f"{engine.side.label} at load {load}: {speed}{note}")
+                step = -step
+                for engine in _working(engines, case)[::step]:
+                    self._attempt(engine, partial(self._take_turn, engine, case, turn))
+                if turns > 2 and _working(engines, case):
+                    self._say(f"{suite.name}: turn {turn + 1} of {turns}")
+            for engine in _working(engines, case):
+                self._attempt(engine, partial(self._finish, engine, case))
+            write_results([self.run], self._output)
+
+    def _take_turn(self, engine: Engine, case: Case, turn: int) -> None:
+        try:
+            engine.take_turn(case, turn)
+        except CellFailure as error:
+            engine.result.cell_errors[str(case)] = str(error)
+            self._say(f"{engine.side.label}, {case} FAILED. {error}")
+
+    def _finish(self, engine: Engine, case: Case) -> None:
+        speed = f"{engine.finish(case).tokens_per_s:,.0f} tokens/s"
+        note = " (simulated: not an NPU's speed)" if self._device.info.simulated else ""
+        self._say(f"{engine.side.label}, {case}: {speed}{note}")
+
+    def _is_late(self, what: str) -> bool:
+        if late := time.monotonic() - self._began > self._settings.time_limit:
+            self._say(f"Past --time-limit, so this is left out: {what}")
+        return late
 
     def _weigh(self, engines: Sequence[Engine]) -> None:
         """Stop rivals one by one, and note the memory that each gives back.
@@ -175,5 +216,5 @@ class Session:
         sys.stderr.write(f"[{time.monotonic() - self._began:4.0f} s] {text}\n")
 
 
-def _working(engines: Sequence[Engine]) -> list[Engine]:
-    return [engine for engine in engines if engine.result.error is None]
+def _working(engines: Sequence[Engine], case: Case | None = None) -> list[Engine]:
+    return [e for e in engines if e.result.error is None and str(case) not in e.result.cell_errors]

@@ -1,4 +1,4 @@
-"""A shape's engine, timed round by round in a driver process."""
+"""A shape's engine in steady greedy decoding, timed round by round in a driver process."""
 
 import sys
 from functools import partial
@@ -9,6 +9,7 @@ from vllm_accel.bench.engine import Engine, EngineFailure
 from vllm_accel.bench.results import Cell
 from vllm_accel.bench.rounds import Round, Step, steady_rounds, summarise, summarise_phase
 from vllm_accel.bench.sides import Side
+from vllm_accel.bench.workloads import Case
 
 _WARM_UP_TOKENS = 32
 
@@ -30,12 +31,10 @@ class ShapeEngine(Engine):
         self._receive(self.settings.start_timeout, "start")
         self._mark_up()
 
-    def warm_up(self) -> None:
-        tokens = min(_WARM_UP_TOKENS, self.side.suite.tokens)
-        for load in self.side.suite.loads:
-            self._call("run", load, "warm-up", tokens, 0)
+    def _warm_up(self, case: Case) -> None:
+        self._call("run", case.load, "warm-up", min(_WARM_UP_TOKENS, self.side.suite.tokens), 0)
 
-    def turns(self, load: int) -> int:
+    def turns(self, case: Case) -> int:
         return self.settings.turns
 
     def swing(self) -> None:
@@ -47,7 +46,8 @@ class ShapeEngine(Engine):
             phases.append(summarise_phase(passes, load))
         self.result.swing = phases
 
-    def _measure(self, load: int, turn: int) -> None:
+    def _measure(self, case: Case, turn: int) -> None:
+        load = case.load
         passes = self._run(load, f"turn {turn}", self.settings.seconds)
         rounds = [one for steps in passes for one in steady_rounds(steps, load)]
         self._turns.setdefault(load, []).append(rounds)
@@ -62,8 +62,8 @@ class ShapeEngine(Engine):
             )
         return passes
 
-    def _summarise(self, load: int) -> Cell:
-        return summarise(self._turns[load], load, self.side.acceptance)
+    def _summarise(self, case: Case) -> Cell:
+        return summarise(self._turns[case.load], case.load, self.side.acceptance)
 
     def _accel_report(self) -> dict[str, Any]:
         report: dict[str, Any] = self._call("report")

@@ -2,19 +2,25 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from math import ceil, sqrt
 from typing import Any, Literal
 
 from vllm_accel.bench.memory import GIB
-from vllm_accel.bench.suites import PROMPT_TOKENS, Suite
+from vllm_accel.bench.suites import BLOCK_METHODS, NO_DRAFTER, PROMPT_TOKENS, Suite
+from vllm_accel.bench.workloads import HISTORY
 from vllm_accel.config.options import CEILING, HYBRID_CEILING
 
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
 Role = Literal["default", "tuned", "ours"]
-# Ours with the lean drafter, with lookup or with both; `low` is both at a poor acceptance.
-Variant = Literal["", "lean", "lookup", "all", "low"]
+# Ours with the lean drafter, with lookup, with both or with neither; `low` is both at a poor
+# acceptance. The rest are stock's.
+Variant = Literal["", "lean", "lookup", "all", "bare", "low", "suffix", "ngram", "adaptive"]
 
 _DEFAULT_DEPTH = 3
+# vLLM's own default for `suffix`.
+_SUFFIX_DEPTH = 8
+_NGRAM = {"num_speculative_tokens": 5, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 _LOW_RATE = 0.05
 _STEP_TOKENS = 4096
 # Room for a chat template, or for the rounds that an engine runs ahead of its client.
@@ -26,22 +32,48 @@ _SMALL_MODEL_BYTES = 4 * GIB
 class Side:
     suite: Suite
     role: Role
-    # 0 means no drafter. Under `auto` it is the ceiling.
+    # 0 means no speculation. Under `auto` it is the ceiling.
     depth: int
     auto: bool = False
     variant: Variant = ""
-    arguments: tuple[str, ...] = ()
+    # It drafts from the text alone, without the suite's drafter.
+    from_text: bool = False
+    # It runs without being named.
+    usual: bool = True
+    # A side from --new-side has its own name, and that of the side that it was made from.
+    own_name: str | None = None
+    base: str | None = None
+    # vLLM's flags, without their dashes.
+    options: Mapping[str, Any] = field(default_factory=dict)
     memory_bytes: int = 0
     # Also measure it under a load that swings.
     swings: bool = False
 
     @property
     def name(self) -> str:
+        owner = "ours" if self.role == "ours" else "stock"
+        if self.own_name:
+            return self.own_name
         if self.role == "default":
             return "stock-default"
-        owner = "ours" if self.role == "ours" else "stock"
+        if self.from_text or self.variant == "adaptive":
+            return f"{owner}-{self.variant}"
         drafts = "auto" if self.auto else f"k{self.depth}" if self.depth else "plain"
         return "-".join(filter(None, (owner, drafts, self.variant)))
+
+    @property
+    def has_drafter(self) -> bool:
+        return self.depth > 0 and not self.from_text
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        flags = []
+        for name, value in self.options.items():
+            if isinstance(value, bool):
+                flags.append(f"--{name}" if value else f"--no-{name}")
+            else:
+                flags.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")
+        return (*flags, *self.suite.engine_arguments)
 
     @property
     def label(self) -> str:
@@ -50,6 +82,8 @@ class Side:
     @property
     def acceptance(self) -> tuple[float, ...]:
         """The rates that are imposed on a shape."""
+        if self.from_text:
+            return ()
         if self.variant == "low":
             return tuple(_LOW_RATE ** (position + 1) for position in range(self.depth))
         return self.suite.acceptance[: self.depth]
@@ -58,43 +92,93 @@ class Side:
 def sides_of(suite: Suite, device: str, draft_options: Mapping[str, Any]) -> Iterator[Side]:
     """Every side of a suite, variants included. Stock vLLM runs on CUDA only."""
     has_stock = device == "cuda"
-    deepest = len(suite.acceptance) if suite.synthetic else CEILING
-    # Synthetic acceptance needs the ceiling spelt out.
-    ceiling = min(deepest, HYBRID_CEILING if suite.shape.recurrent_layers else CEILING)
-    # Imposed acceptance leaves lookup only its cost, which `all` shows.
-    variants: list[Variant] = (
-        ["", "lean", "all"] if suite.synthetic else ["", "lean", "lookup", "all"]
-    )
-
-    sides = [Side(suite, "tuned", 0)]
-    # With no drafter, the plugin can only save host time, which large models hide.
-    if suite.shape.weight_bytes < _SMALL_MODEL_BYTES or not has_stock:
-        sides.append(Side(suite, "ours", 0))
-    if deepest >= _DEFAULT_DEPTH:
-        sides.append(Side(suite, "default", _DEFAULT_DEPTH))
-    for depth in suite.depths:
-        sides.append(Side(suite, "tuned", depth))
-        sides += [Side(suite, "ours", depth, variant=variant) for variant in variants]
-    if suite.synthetic:
-        variants.append("low")
-    sides += [Side(suite, "ours", ceiling, auto=True, variant=variant) for variant in variants]
+    steady, alone = suite.traffic is None, suite.method == NO_DRAFTER
+    ceiling = HYBRID_CEILING if suite.shape.recurrent_layers else CEILING
+    # With no drafter, the plugin saves mostly host time, which large models hide.
+    small = suite.shape.weight_bytes < _SMALL_MODEL_BYTES
+    sides = [
+        Side(suite, "tuned", 0),
+        Side(suite, "ours", 0, usual=steady and small or not has_stock),
+    ]
+    # A shape's steady speed is worked out from imposed acceptance, which these do not have.
+    if not (steady and suite.synthetic):
+        real = not suite.synthetic and (alone or not steady)
+        text: dict[str, Any] = {"from_text": True}
+        depth = _NGRAM["num_speculative_tokens"]
+        sides.append(Side(suite, "tuned", _SUFFIX_DEPTH, variant="suffix", usual=real, **text))
+        sides.append(Side(suite, "tuned", depth, variant="ngram", usual=real and alone, **text))
+        # With an MTP model, `auto` would take its drafter.
+        if suite.method != "mtp":
+            sides.append(Side(suite, "ours", ceiling, True, "lookup", usual=alone, **text))
+    if not alone:
+        sides += _drafter_sides(suite, ceiling)
     for side in sides:
         if has_stock or side.role == "ours":
             yield _configure(side, _speculation(side, device, draft_options))
 
 
+def derive(base: Side, name: str, options: Mapping[str, Any]) -> Side:
+    """`base` with other flags. Objects are merged into its own, and null removes a key."""
+
+    def merged(old: Any, new: Any) -> Any:
+        if not isinstance(new, dict):
+            return new
+        old = old if isinstance(old, dict) else {}
+        both = old | {key: merged(old.get(key), value) for key, value in new.items()}
+        return {key: value for key, value in both.items() if value is not None}
+
+    flags = {flag.lstrip("-").replace("_", "-"): value for flag, value in options.items()}
+    flags = merged(dict(base.options), flags)
+    depth = flags.get("speculative-config", {}).get("num_speculative_tokens", base.depth)
+    return replace(base, own_name=name, base=base.name, options=flags, depth=depth)
+
+
+def _drafter_sides(suite: Suite, ceiling: int) -> Iterator[Side]:
+    steady = suite.traffic is None
+    # Imposed acceptance leaves lookup only its cost, which `all` shows.
+    variants: list[Variant] = ["lean", "all"] if suite.synthetic else ["lean", "lookup", "all"]
+    deepest = len(suite.acceptance) if suite.synthetic else CEILING
+    if deepest >= _DEFAULT_DEPTH:
+        yield Side(suite, "default", _DEFAULT_DEPTH, usual=steady)
+    for depth in suite.depths:
+        yield Side(suite, "tuned", depth)
+        yield Side(suite, "ours", depth, usual=steady)
+        yield from (Side(suite, "ours", depth, variant=v, usual=False) for v in variants)
+    if not steady:
+        # It trims drafts by the drafter's confidence, which random weights do not have.
+        yield Side(suite, "tuned", max(suite.depths), variant="adaptive", usual=not suite.synthetic)
+    variants += ["bare", "low"] if suite.synthetic else ["bare"]
+    # Synthetic acceptance needs the ceiling spelt out.
+    ceiling = min(ceiling, deepest)
+    yield Side(suite, "ours", ceiling, auto=True)
+    yield from (Side(suite, "ours", ceiling, True, v, usual=False) for v in variants)
+
+
+def _lengths(suite: Suite) -> tuple[int, int]:
+    """The tokens that the cache holds for each request, and the most that one request has."""
+    traffic, limit = suite.traffic, suite.shape.max_positions
+    if not suite.synthetic:
+        # No tokenizer makes more tokens than there are bytes.
+        longest = max(len(prompt.text.encode()) for prompt in suite.prompts)
+        tokens = min(max(longest + suite.tokens + _SLACK_TOKENS, 1024), limit)
+        return tokens, tokens
+    if traffic is None:
+        tokens = PROMPT_TOKENS + suite.tokens + _SLACK_TOKENS
+        # The luckiest request runs far ahead of the batch's mean, which ends a pass.
+        return tokens, min(tokens + suite.tokens, limit)
+    longest = ceil(1.5 * traffic.prompt_tokens) + 3 * suite.tokens + _SLACK_TOKENS
+    # The mean request at its end, and three standard errors of a batch's mean prompt.
+    usual = ceil(traffic.prompt_tokens * (1 + 0.87 / sqrt(max(suite.loads)))) + 2 * suite.tokens
+    if any(case.workload == HISTORY for case in traffic.cases):
+        # All requests share it, so the cache's room for one longest request holds it.
+        longest += traffic.history_tokens
+    return usual, min(longest, limit)
+
+
 def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
     suite = side.suite
     shape, requests = suite.shape, max(suite.loads)
-    if suite.synthetic:
-        tokens = PROMPT_TOKENS + suite.tokens + _SLACK_TOKENS
-        # The luckiest request runs far ahead of the batch's mean, which ends a pass.
-        max_model_len = min(tokens + suite.tokens, shape.max_positions)
-    else:
-        # No tokenizer makes more tokens than there are bytes.
-        longest = max(len(prompt.text.encode()) for prompt in suite.prompts)
-        tokens = max(longest + suite.tokens + _SLACK_TOKENS, 1024)
-        tokens = max_model_len = min(tokens, shape.max_positions)
+    tokens, max_model_len = _lengths(suite)
     step_tokens = max(_STEP_TOKENS, requests * (max(CEILING, *suite.depths) + 1))
     cache_bytes = shape.cache_bytes(requests, tokens, max_model_len, side.depth)
 
@@ -107,14 +191,13 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
         "gpu-memory-utilization": 0.01,
     }
     if speculation:
-        options["speculative-config"] = json.dumps(speculation)
+        options["speculative-config"] = speculation
     if side.role != "ours" and (graphs := _graph_limits(side)):
-        options["compilation-config"] = json.dumps(graphs)
-    arguments = [f"--{name}={value}" for name, value in options.items()]
+        options["compilation-config"] = graphs
     if suite.synthetic:
-        arguments += ["--load-format=dummy", "--skip-tokenizer-init"]
+        options |= {"load-format": "dummy", "skip-tokenizer-init": True}
     memory = shape.engine_bytes(cache_bytes, requests, step_tokens, side.depth)
-    return replace(side, arguments=(*arguments, *suite.engine_arguments), memory_bytes=memory)
+    return replace(side, options=options, memory_bytes=memory)
 
 
 def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,6 +205,10 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
     if not side.depth:
         # Left to itself, the plugin drafts with a checkpoint's own MTP head.
         return {"method": "none"} if side.role == "ours" and suite.method == "mtp" else {}
+    if side.from_text:
+        method = "auto" if side.auto else side.variant
+        extra = _NGRAM if side.variant == "ngram" else {}
+        return {"method": method, "num_speculative_tokens": side.depth, **extra}
     config: dict[str, Any] = {
         "method": "auto" if side.auto else suite.method,
         "num_speculative_tokens": side.depth,
@@ -130,17 +217,21 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
     if suite.synthetic:
         config["rejection_sample_method"] = "synthetic"
         config["synthetic_acceptance_rates"] = side.acceptance
-        if suite.drafter is not None:
-            # A dummy drafter would borrow the target's head, which is far larger than its own.
-            # An MTP head does so with real weights too.
+        if suite.method == "eagle3":
+            # A dummy drafter would borrow the target's LM head, which is far larger than its own.
+            # The other kinds do so with real weights too.
             config["draft_load_config"] = {"load_format": "auto"}
     lean = side.variant in ("lean", "all", "low")
-    if side.auto or side.variant:
+    if side.variant == "adaptive":
+        config["enable_adaptive_verification"] = True
+    elif side.variant:
         config |= {"lean_drafter": lean, "lookup": side.variant in ("lookup", "all", "low")}
-    # `auto` gets no tuning, and the lean drafter brings its own.
-    if side.role != "default" and not side.auto and not lean:
+    # `auto` gets no tuning, and the lean drafter brings its own. Adaptive verification needs the
+    # drafter's logits, and vLLM refuses an fp8 LM head for block drafters.
+    tunable = side.variant != "adaptive" and suite.method not in BLOCK_METHODS
+    if side.role != "default" and not side.auto and not lean and tunable:
         config["use_local_argmax_reduction"] = True
-        # An EAGLE-3 drafter has its own head. Ascend has no fp8.
+        # An EAGLE-3 drafter has its own LM head. Ascend has no fp8.
         if suite.method != "eagle3" and device == "cuda":
             config["draft_lm_head_quantization"] = "fp8"
     if side.role != "default":
@@ -156,7 +247,7 @@ def _graph_limits(side: Side) -> dict[str, Any]:
         most = max(suite.loads)
         grid = (1, 2, 4, *range(8, most, 8), *suite.loads)
         limits["decode_cudagraph_capture_request_sizes"] = sorted({n for n in grid if n <= most})
-    if not suite.synthetic:
+    if suite.traffic or not suite.synthetic:
         # Prefill is timed here. A small max_num_seqs would cost stock its usual graphs for it.
         limits["max_prefill_cudagraph_capture_tokens"] = 512
     return limits

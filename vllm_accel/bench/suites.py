@@ -1,4 +1,4 @@
-"""The workloads: a real pair of model and drafter, or a model's shape with random weights."""
+"""What is served: a real model and drafter, or a model's shape with random weights."""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from pathlib import Path
 
 from vllm_accel.bench.memory import Config, Shape
 from vllm_accel.bench.prompts import Prompt
+from vllm_accel.bench.traffic import Traffic
+from vllm_accel.bench.workloads import STEADY, Case
 from vllm_accel.config.heads import head_method
 from vllm_accel.errors import AccelError
 
@@ -17,7 +19,13 @@ DEFAULT_LOADS = {
     "llama-1b": (1, 8),
     "llama-8b": (1, 8, 32, 96),
     "qwen3.5-9b": (1, 8, 32),
+    "qwen3-8b": (1, 8, 32),
+    "qwen3-8b-dflash": (1, 8, 32),
+    "qwen3-8b-dspark": (1, 8, 32),
 }
+SERVING_LOADS = {**DEFAULT_LOADS, PAIR: (1, 8), "llama-8b": (1, 8, 32, 64)}
+NO_DRAFTER = "none"
+BLOCK_METHODS = ("dflash", "dspark")
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Suite:
     model: str
     shape: Shape
     method: str
-    # None for MTP, whose head is a part of the model.
+    # None for MTP, which is a part of the model, and for no drafter.
     drafter: str | None
     loads: tuple[int, ...]
     depths: tuple[int, ...]
@@ -36,6 +44,12 @@ class Suite:
     # A real pair has prompts. A shape has the acceptance to impose at each position.
     prompts: tuple[Prompt, ...] = ()
     acceptance: tuple[float, ...] = ()
+    # None for steady greedy decoding.
+    traffic: Traffic | None = None
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return self.traffic.cases if self.traffic else tuple(Case(STEADY, n) for n in self.loads)
 
     @property
     def synthetic(self) -> bool:
@@ -100,28 +114,34 @@ def pair_drafter(shape: Shape, drafter: str, method: str | None) -> str:
     if width != shape.hidden:
         raise AccelError(
             f"The drafter {drafter} is for a model of hidden size {width}, but this model's is "
-            f"{shape.hidden}. Give the model's own head with --drafter, or use --method mtp."
+            f"{shape.hidden}. Give the model's own drafter with --drafter, or use --method mtp "
+            "or --method none."
         )
     if method := method or head_method(config, _weight_names(drafter)):
         return method
     raise AccelError(
-        f"{drafter} holds no EAGLE, EAGLE-3 or MTP head. Check --drafter, or give --method."
+        f"{drafter} holds no EAGLE, EAGLE-3 or MTP drafter. Check --drafter, or give --method."
     )
 
 
-def find_shape(name: str) -> tuple[Path, Path | None]:
-    """The folders of a shape and of its EAGLE-3 head. The second is None if it has an MTP head."""
+def find_shape(name: str) -> tuple[Path, str, Path | None]:
+    """A shape's folder, its drafting method, and its drafter's folder if it has one."""
     folder = DATA / name if name in DEFAULT_LOADS else Path(name).resolve()
     if not (folder / "config.json").is_file():
         raise AccelError(
             f"{name}: no such suite. Choose {', '.join(DEFAULT_LOADS)}, or give a folder that "
             "holds a config.json."
         )
-    head = folder.with_name(f"{folder.name}-eagle3")
-    if head.is_dir():
-        return folder, head
+    target, _, method = folder.name.rpartition("-")
+    if target and method in (*BLOCK_METHODS, "eagle3"):
+        if not (folder.with_name(target) / "config.json").is_file():
+            raise AccelError(
+                f"{name} is a drafter. Put its target's config.json in {folder.with_name(target)}."
+            )
+        return folder.with_name(target), method, folder
+    if (drafter := folder.with_name(f"{folder.name}-eagle3")).is_dir():
+        return folder, "eagle3", drafter
     config = read_config(str(folder))
     c = config.get("text_config", config)
-    if not (c.get("mtp_num_hidden_layers") or c.get("num_nextn_predict_layers")):
-        raise AccelError(f"{name} has no MTP head. Put an EAGLE-3 head's config.json in {head}.")
-    return folder, None
+    has_mtp = c.get("mtp_num_hidden_layers") or c.get("num_nextn_predict_layers")
+    return folder, "mtp" if has_mtp else NO_DRAFTER, None

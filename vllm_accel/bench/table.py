@@ -1,13 +1,15 @@
 """Renders runs as Markdown."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
-from vllm_accel.bench.bars import bars
-from vllm_accel.bench.compare import best_stock, lean_charge, ratio, rival, swing_speed, worst_gap
-from vllm_accel.bench.results import Run, SuiteResult
+from vllm_accel.bench.compare import base_of, best_stock, is_right, ratio, swing_speed, worst_gap
+from vllm_accel.bench.results import Cell, Run, SideResult, SuiteResult
+from vllm_accel.bench.suites import NO_DRAFTER
+from vllm_accel.bench.workloads import Case
 
 SIMULATED = "SIMULATED: these are a CPU's times, and say nothing about an NPU's speed"
 
@@ -21,69 +23,97 @@ def render(runs: Sequence[Run]) -> str:
             f"{run.started}; {run.device.memory_gib:.0f} GiB, {run.cores} cores; {versions}.",
         ]
         for suite in run.suites:
-            blocks += _suite(run, suite, lean_charge(runs))
+            blocks += _suite(run, suite)
     return "\n\n".join(blocks) + "\n"
 
 
-def workload(suite: SuiteResult) -> str:
-    if suite.acceptance:
-        return "random weights, synthetic acceptance"
-    return f"{suite.prompts} prompts over HTTP"
+def describe(suite: SuiteResult) -> str:
+    mode = "serving traffic" if suite.traffic else "steady greedy decoding"
+    if suite.method == NO_DRAFTER:
+        return f"no drafter, {mode}" + (", random weights" if suite.acceptance else "")
+    weights = ", random weights, synthetic acceptance" if suite.acceptance else ""
+    return f"{suite.method}, {mode}{weights}"
 
 
-def _suite(run: Run, suite: SuiteResult, charge: float | None) -> Iterator[str]:
-    yield f"### {_text(suite.name)}: {suite.method}, {workload(suite)}"
+def _suite(run: Run, suite: SuiteResult) -> Iterator[str]:
+    yield f"### {_text(suite.name)}: {describe(suite)}"
     if run.device.simulated:
         yield f"**{SIMULATED}.**"
-    if suite.acceptance:
+    if not suite.acceptance:
+        yield f"{_text(suite.model)}, {suite.prompts} prompts, up to {suite.tokens} tokens a reply."
+    elif suite.method != NO_DRAFTER:
         yield f"Imposed acceptance by position: {', '.join(map(str, suite.acceptance))}."
         if any(side.variant == "low" for side in suite.sides):
             yield "ours-auto-low has 5% at each position, and is held against stock-plain."
-        if any(side.variant == "lean" for side in suite.sides):
-            yield "Only the bars charge a lean side the acceptance that it loses on the real pair."
-    else:
-        yield f"{_text(suite.model)}, greedy, up to {suite.tokens} tokens a reply."
+    if suite.sampling:
+        yield f"Every request has {_text(json.dumps(suite.sampling))}."
     for rows in (_cells(suite), _categories(suite), _swings(suite), _engines(run, suite)):
         if rows:
             yield _table(rows)
-    verdicts = [
-        {"Bar": bar.name, "Found": _text(bar.found), "Verdict": f"**{bar.verdict}**"}
-        for bar in bars(run, suite, charge)
-    ]
-    if verdicts:
-        yield _table(verdicts)
+    cells = [cell for side in suite.sides for cell in side.cells]
+    if repeated := next((cell for cell in cells if cell.repeated_prompts), None):
+        yield (
+            f"**Prompts repeat from {Case(repeated.workload, repeated.load)} on**, which favours a "
+            "side that remembers earlier replies. Give more with --prompts, or lower --requests."
+        )
     for side in suite.sides:
-        if side.error:
-            yield f"**{side.name} failed.** {_text(side.error)} (logs/{_text(side.log)})"
-        elif len(side.cells) < len(suite.loads):
-            yield f"**{side.name} has not been measured at every load.**"
+        yield from _problems(run, suite, side)
     if suite.check_error:
         yield f"**The replies could not be checked.** {_text(suite.check_error)}"
 
 
+def _problems(run: Run, suite: SuiteResult, side: SideResult) -> Iterator[str]:
+    name = _text(side.name)
+    if side.error:
+        yield f"**{name} failed.** {_text(side.error)} (logs/{_text(side.log)})"
+    elif len(side.cells) + len(side.cell_errors) < len(suite.cases):
+        yield f"**{name} has not been measured in every cell.**"
+    for case, error in side.cell_errors.items():
+        yield f"**{name} failed for {case}.** {_text(error)}"
+    for cell in side.cells:
+        case = str(Case(cell.workload, cell.load))
+        if cell.preemptions:
+            yield f"**{name} preempted {cell.preemptions} requests for {case}.**"
+        for error in cell.schema_errors:
+            yield f"**{name} broke the schema for {case}.** {_text(error)}"
+    wrong = [r for r in side.replies if r.gap is not None and not is_right(r, run.tie_margin)]
+    if wrong:
+        where = dict.fromkeys(str(Case(reply.workload, reply.load)) for reply in wrong)
+        yield f"**{name} differs from the fp32 target** for {', '.join(where)}."
+
+
 def _cells(suite: SuiteResult) -> list[dict[str, str]]:
     rows = []
-    for load in suite.loads:
+    for case in suite.cases:
         for side in suite.sides:
-            if cell := side.cell(load):
-                same_k = ratio(side, rival(suite, side), load) if side.role == "ours" else None
+            if cell := side.cell(case.load, case.workload):
+                best, base = best_stock(suite, side, case), base_of(suite, side)
+                of_base = ratio(side, base, case)
                 row = {
-                    "Load": str(load),
-                    "Side": side.name,
+                    "Workload": case.workload if suite.traffic else "",
+                    "Load": str(case.load),
+                    "Side": _text(side.name),
                     "Tokens/s": _number(cell.tokens_per_s, ",.0f"),
-                    "× best stock": _number(
-                        ratio(side, best_stock(suite, side, load), load), ".3f"
-                    ),
-                    "× stock, same k": _number(same_k, ".3f"),
+                    "× best stock": _number(ratio(side, best, case), ".3f"),
+                    "× base": f"{of_base:.3f} {_text(base.name)}" if base and of_base else "",
+                    "TTFT ms": _number(cell.ttft_ms, ".1f"),
+                    "TPOT ms": _number(cell.tpot_ms, ".2f"),
+                    "p99 TPOT ms": _number(cell.tpot_p99_ms, ".2f"),
                     "Round ms": _number(cell.round_ms, ".3f"),
-                    "Mean ms": _number(cell.mean_round_ms, ".3f"),
+                    "Mean round ms": _number(cell.mean_round_ms, ".3f"),
                     "Spread": _number(cell.spread, ".1%"),
                     "Acceptance": _number(cell.acceptance if side.depth else None, ".2f"),
                     "Depth": _depths(cell.depths) if side.auto else "",
-                    "Round graph": _number(cell.round_share, ".0%"),
+                    "Fast path": _fast_path(cell),
                 }
                 rows.append(row)
     return rows
+
+
+def _fast_path(cell: Cell) -> str:
+    if cell.fast_path_share is None and cell.round_share:  # Format 1 has only this share.
+        return f"{cell.round_share:.0%} of all steps"
+    return _number(cell.fast_path_share, ".1%")
 
 
 def _depths(rounds: dict[int, int]) -> str:
@@ -92,7 +122,9 @@ def _depths(rounds: dict[int, int]) -> str:
 
 
 def _categories(suite: SuiteResult) -> list[dict[str, str]]:
-    cells = {side.name: cell for side in suite.sides if side.depth and (cell := side.cell(1))}
+    cells = {
+        _text(side.name): cell for side in suite.sides if side.depth and (cell := side.cell(1))
+    }
     categories = next((cell.acceptance_by_category for cell in cells.values()), {})
     return [
         {"Acceptance in": _text(category)}
@@ -106,7 +138,10 @@ def _swings(suite: SuiteResult) -> list[dict[str, str]]:
     rows = []
     for side in suite.sides:
         if side.swing:
-            row = {"Swinging load": side.name, "Tokens/s": _number(swing_speed(side), ",.0f")}
+            row = {
+                "Swinging load": _text(side.name),
+                "Tokens/s": _number(swing_speed(side), ",.0f"),
+            }
             for load in (min(suite.loads), max(suite.loads)):
                 row[f"At load {load}"] = _number(swing_speed(side, load), ",.0f")
             row["Depths"] = ", ".join(str(phase.depth) for phase in side.swing)
@@ -120,15 +155,20 @@ def _engines(run: Run, suite: SuiteResult) -> list[dict[str, str]]:
     for side in suite.sides:
         if side.startup_s is not None:
             gap = worst_gap(side)
-            right = sum(r.gap is not None and r.gap <= run.tie_margin for r in side.replies)
+            right = sum(is_right(reply, run.tie_margin) for reply in side.replies)
+            errors = [r.logprob_error for r in side.replies if r.logprob_error is not None]
+            schemas = sum(cell.schema_replies for cell in side.cells)
+            valid = schemas - sum(len(cell.schema_errors) for cell in side.cells)
             row = {
-                "Side": side.name,
+                "Side": _text(side.name),
                 "Wave": _number(side.wave, "d"),
                 "Start-up s": _number(side.startup_s, ".0f"),
                 "Memory GiB": _number(side.memory_gib, ".2f"),
                 "Logged graph GiB": _number(side.logged_graph_gib, ".2f"),
                 "Right replies": "" if gap is None else f"{right} of {len(side.replies)}",
                 "Worst gap": _number(gap, ".3f"),
+                "Worst logprob error": _number(max(errors, default=None), ".3f"),
+                "Valid JSON": f"{valid} of {schemas}" if schemas else "",
             }
             rows.append(row)
     return rows
@@ -136,7 +176,7 @@ def _engines(run: Run, suite: SuiteResult) -> list[dict[str, str]]:
 
 def _table(rows: list[dict[str, str]]) -> str:
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    words = ("Side", "Acceptance in", "Swinging load", "Bar", "Found", "Verdict")
+    words = ("Workload", "Side", "× base", "Acceptance in", "Swinging load")
     table: str = tabulate(
         [[row[column] for column in columns] for row in rows],
         headers=columns,

@@ -14,8 +14,11 @@ def pack(sides: Sequence[Side], memory_bytes: int, max_engines: int) -> list[lis
     """As few waves as can be found. Ours and tuned stock at one k share one wherever they fit."""
 
     def fits(group: Sequence[Side]) -> bool:
-        # `auto` times its rounds as it starts, and so would time a twin that does the same.
-        timers = [side.suite.name for side in group if side.auto and side.suite.synthetic]
+        # `auto` times its rounds as it starts, and so would time a twin that does the same. Sides
+        # under serving traffic must take turns, so they are launched some seconds apart instead.
+        timers = [
+            s.suite.name for s in group if s.auto and s.suite.synthetic and not s.suite.traffic
+        ]
         alone = len(timers) == len(set(timers))
         return alone and len(group) <= max_engines and _bytes(group) <= memory_bytes
 
@@ -33,7 +36,9 @@ def pack(sides: Sequence[Side], memory_bytes: int, max_engines: int) -> list[lis
                 f"{memory_bytes / GIB:.1f} GiB can be used. Lower --loads or --depths, leave it "
                 "out with --skip, or overrule the estimate with --memory."
             )
-    deepest = {side.suite.name: side.depth for side in sides if side.role == "tuned"}
+    deepest = {
+        side.suite.name: side.depth for side in sides if side.role == "tuned" and not side.variant
+    }
 
     def rivalry(side: Side) -> Hashable:
         # The start-up of `auto` is held against that of any fixed k.

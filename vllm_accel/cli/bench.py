@@ -9,10 +9,11 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_accel.bench.workloads import WORKLOADS
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.selection import expected_device
 
@@ -29,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="pair (the default), llama-1b, llama-8b, qwen3.5-9b, or a folder with a shape",
+        help="pair (the default), llama-1b, llama-8b, qwen3.5-9b, qwen3-8b, qwen3-8b-dflash, "
+        "qwen3-8b-dspark, or a folder with a shape",
     )
     add("-o", "--output", type=Path, metavar="DIR", help="default: bench-results/<date and time>")
     add("--device", type=str.lower, choices=("auto", "cuda", "npu"), default="auto")
@@ -50,8 +52,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     patterns: dict[str, Any] = {"action": "extend", "default": [], "type": lambda s: s.split(",")}
     add("--sides", metavar="GLOB,..", help="only these, as in '*-k3,pair/stock-plain'", **patterns)
     add("--add", metavar="GLOB,..", help="these too, as in 'ours-auto-lean'", **patterns)
-    add("--swing", metavar="GLOB,..", help="also time these under a swinging load", **patterns)
     add("--skip", metavar="GLOB,..", help="all but these", **patterns)
+    add(
+        "--new-side",
+        nargs=3,
+        action=_NewSide,
+        default=[],
+        metavar=("NAME", "BASE", "JSON"),
+        help="also run the side BASE with these vLLM flags merged in, as in "
+        """--new-side no-lookup ours-auto '{"speculative-config": {"lookup": false}}'""",
+    )
     add(
         "--draft-options",
         type=_json_object,
@@ -60,19 +70,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="added to the speculative config of ours and tuned stock; null removes a key",
     )
     add("--tokens", type=_count, default=128, metavar="N", help="new tokens a request (128)")
+    add("--turns", type=_count, metavar="N", help="turns for each cell (1; 2 with --steady)")
+
+    add = parser.add_argument_group("serving traffic").add_argument
+    add(
+        "--workloads",
+        type=_scoped(_workloads),
+        metavar="NAME,..",
+        help=f"{', '.join(WORKLOADS)}; NAME@N runs one at load N only (sampled)",
+        **many,
+    )
+    add("--requests", type=_count, default=8, metavar="N", help="a turn measures N × √load (8)")
+    add(
+        "--sampling",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help='settings for every request, over {"temperature": 0.7, "top_p": 0.9}',
+    )
+    add("--json-share", type=_share, default=1.0, metavar="X", help="of the json workload (1)")
+
+    add = parser.add_argument_group(
+        "steady greedy decoding", "Each of these chooses it."
+    ).add_argument
+    add("--steady", action="store_true", help="time whole batches, in place of serving traffic")
+    add("--swing", metavar="GLOB,..", help="also time these under a swinging load", **patterns)
+    add("--seconds", type=_positive, metavar="S", help="the least a shape's turn takes (1)")
+    add("--phase-seconds", type=_positive, metavar="S", help="of a swing (3)")
 
     add = parser.add_argument_group("the real pair").add_argument
     add("--model", help="a folder or Hub name (HuggingFaceTB/SmolLM2-135M-Instruct)")
     add("--drafter", help="a folder or Hub name (examples/smollm2-eagle)")
-    add("--method", choices=("eagle", "eagle3", "mtp"), help="default: from the drafter's config")
+    methods = ("eagle", "eagle3", "mtp", "dflash", "dspark", "none")
+    add("--method", choices=methods, help="default: from the drafter's config")
     add("--prompts", type=Path, metavar="FILE", help="JSON lines or text lines (a built-in set)")
-    add("--prompt-count", type=_count, default=60, metavar="N", help="the most to measure (60)")
+    add("--prompt-count", type=_count, metavar="N", help="the most to use (all; 60 with --steady)")
     add("--tie-margin", type=_positive, default=0.5, metavar="LOGIT", help="default: 0.5")
 
     add = parser.add_argument_group("shapes").add_argument
-    add("--turns", type=_count, default=2, metavar="N", help="turns for each cell (2)")
-    add("--seconds", type=_positive, default=1.0, metavar="S", help="the least a turn takes (1)")
-    add("--phase-seconds", type=_positive, default=3.0, metavar="S", help="of a swing (3)")
+    add("--prompt-tokens", type=_count, default=1024, metavar="N", help="on average (1024)")
+    add("--history-tokens", type=_count, default=16384, metavar="N", help="default: 16384")
     add("--acceptance", type=_rates, default=_ACCEPTANCE, metavar="R,..", help=_ACCEPTANCE)
 
     add = parser.add_argument_group("limits").add_argument
@@ -80,6 +117,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-engines", type=_count, metavar="N", help="in a wave (by cores and host memory)")
     add("--start-timeout", type=_positive, default=600, metavar="S", help="default: 600")
     add("--timeout", type=_positive, default=120, metavar="S", help="for one answer (120)")
+    add("--time-limit", type=_positive, default=math.inf, metavar="S", help="begin no cell later")
+    add("--stagger", type=_seconds, default=10, metavar="S", help="between `auto` starts (10)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -126,12 +165,14 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
         write_random_head(shape, folder)
     settings = Settings(
         device=kind,
-        turns=args.turns,
-        seconds=args.seconds,
-        phase_seconds=args.phase_seconds,
+        turns=args.turns or 2,
+        seconds=args.seconds or 1,
+        phase_seconds=args.phase_seconds or 3,
         start_timeout=args.start_timeout,
         timeout=args.timeout,
         tie_margin=args.tie_margin,
+        stagger=args.stagger,
+        time_limit=args.time_limit,
     )
     session = Session(sides, device, settings, output, scratch)
     session.run_waves(waves)
@@ -176,7 +217,19 @@ def _checked(parse: Callable[[str], Any], test: Callable[[Any], bool], what: str
 
 _count = _checked(int, lambda n: n > 0, "a whole number above 0")
 _positive = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
+_seconds = _checked(float, lambda x: 0 <= x < math.inf, "a number of seconds")
+_share = _checked(float, lambda x: 0 < x <= 1, "a share above 0 and up to 1")
 _json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+_flags = _checked(
+    json.loads,
+    lambda flags: (
+        isinstance(flags, dict)
+        and all(
+            isinstance(v, dict) for k, v in flags.items() if k.endswith("config") and v is not None
+        )
+    ),
+    'an object of vLLM flags, such as {"speculative-config": {"lookup": false}}',
+)
 _rates = _checked(
     lambda text: tuple(map(float, text.split(","))),
     lambda rates: all(1 >= a >= b >= 0 for a, b in zip(rates, (*rates[1:], 0), strict=True)),
@@ -186,6 +239,31 @@ _rates = _checked(
 
 def _counts(text: str) -> tuple[int, ...]:
     return tuple(sorted(set(map(_count, text.split(",")))))
+
+
+def _workloads(text: str) -> list[tuple[str, int | None]]:
+    """Each workload, with its load if it names one."""
+    items = [item.strip().partition("@") for item in text.split(",")]
+    for name, _, _ in items:
+        if name not in WORKLOADS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(WORKLOADS)}")
+    return [(name, _count(load) if at else None) for name, at, load in items]
+
+
+class _NewSide(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[Any] | None,
+        option_string: str | None = None,
+    ) -> None:
+        assert isinstance(values, list)
+        name, base, flags = values
+        try:
+            namespace.new_side = [*namespace.new_side, (name, base, _flags(flags))]
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from error
 
 
 def _scoped(parse: Callable[[str], Any]) -> Callable[[str], tuple[str | None, Any]]:

@@ -42,7 +42,7 @@ def start():
 def report(rounds, prefills):
     assert OURS
     steps = {"round": {"full": rounds}, "target": {"piecewise": prefills}}
-    return {"steps": steps, "fallbacks": {"prefill": prefills}}
+    return {"steps": steps, "fallbacks": {"prefill": prefills}, "depths": {str(DEPTH): rounds}}
 
 
 class EngineArgs:

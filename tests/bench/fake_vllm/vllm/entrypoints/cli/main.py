@@ -1,11 +1,26 @@
 """A mock of `vllm serve`. It accepts one draft a round for code, and otherwise none."""
 
 import json
+import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from vllm import FAULT, FLAGS, note, report, start
 
 totals = {"replies": 0, "accepted": 0}
+
+
+def events(body, tokens):
+    text = "reply"
+    if "response_format" in body:
+        reply = {"title": "", "topic": "code", "answer": "", "confidence": 1, "needs_sources": True}
+        text = json.dumps(reply | ({"topic": "none"} if FAULT == "bad-json" else {}))
+    yield json.dumps({"choices": [{"delta": {"role": "assistant"}}], "prompt_token_ids": [1]})
+    # A chunk may hold several tokens.
+    for part, ids, reason in ((text[:2], tokens[:1], None), (text[2:], tokens[1:], "stop")):
+        choice = {"delta": {"content": part}, "token_ids": ids, "finish_reason": reason}
+        yield json.dumps({"choices": [choice]})
+    yield json.dumps({"choices": [], "usage": {"completion_tokens": len(tokens)}})
+    yield "[DONE]"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -22,12 +37,19 @@ class Handler(BaseHTTPRequestHandler):
             counts = report(4 * totals["replies"], totals["replies"])
             return self.answer(json.dumps({"results": [counts]}))
         note("request", body)
-        prompt = body["messages"][0]["content"]
+        prompt = body["messages"][0]["content"] if "messages" in body else ""
+        if FAULT == "no-logprobs" and body.get("logprobs"):
+            return self.answer("logprobs are off", 400)
+        if FAULT == "die" and "code" in prompt:
+            print("(EngineCore pid=7) ERROR [core.py:1] RuntimeError: CUDA error", flush=True)
+            os._exit(1)
         if FAULT == "refuse" and "code" in prompt:
             return self.answer("the prompt is too long", 400)
         totals["replies"] += 1
         totals["accepted"] += 4 * ("code" in prompt)
         tokens = [7, 8, 0 if FAULT == "wrong" else 9]
+        if body.get("stream"):
+            return self.answer("".join(f"data: {event}\n\n" for event in events(body, tokens)))
         choice = {"message": {"content": "reply"}, "token_ids": tokens}
         reply = {"choices": [choice], "usage": {"completion_tokens": 3}, "prompt_token_ids": [1]}
         self.answer(json.dumps(reply))
