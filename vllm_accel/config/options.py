@@ -6,9 +6,9 @@ To add an option, add a field to `SpeculationOptions` and a row to docs/options.
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, field, fields
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 from vllm_accel.errors import AccelError
@@ -28,6 +28,8 @@ HYBRID_CEILING = 5
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11)
 # Past about this many tokens a pass is bound by compute, and verifying more cannot pay.
 MAX_VERIFIED_TOKENS = 1024
+# With its root, a tree fills the 64 bits of an ancestor mask.
+MAX_TREE_NODES = 63
 
 
 def _option(flag: str, default: Any, *, under_auto: Any = None) -> Any:
@@ -42,6 +44,8 @@ class SpeculationOptions:
     auto_depth: bool = False
     lean_drafter: bool = _option(SPECULATION, False, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)
+    # The most draft nodes for a request. None leaves it to the method and the device.
+    tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES)] | None = _option(SPECULATION, None)
 
     @classmethod
     def of(cls, config: "VllmConfig") -> "SpeculationOptions":

@@ -61,8 +61,40 @@ def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _pick(values, index):  # type: ignore[no-untyped-def]
+def pick(values, index):  # type: ignore[no-untyped-def]
     return tl.sum(tl.where(tl.arange(0, values.shape[0]) == index, values, 0), axis=0)
+
+
+@triton.jit
+def best_spans(keys_ptr, history_ptr, splits, STEPS: tl.constexpr, SPLITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """For each draft: whether a span was found, where it goes on, with which token, its score."""
+    steps = tl.arange(0, STEPS)
+    parts = tl.arange(0, SPLITS)[:, None]
+    offsets = parts * 2 * STEPS + steps[None, :]
+    best = tl.max(tl.load(keys_ptr + offsets, mask=parts < splits, other=0), axis=0)
+    oldest = tl.max(tl.load(keys_ptr + STEPS + offsets, mask=parts < splits, other=0), axis=0)
+    found = best > 0
+    rank, sources = best // POSITIONS, best % POSITIONS
+    tokens = tl.load(history_ptr + sources)
+    oldest_tokens = tl.load(history_ptr + tl.where(found, POSITIONS - 1 - oldest % POSITIONS, 0))
+    score = rank // (MAX_NEAR + 1) * RUN_POINTS + rank % (MAX_NEAR + 1) * NEAR_POINTS
+    score += tl.where(tokens == oldest_tokens, AGREEMENT_POINTS, 0)
+    return found, sources, tokens, score
+
+
+@triton.jit
+def follow_span(history_ptr, drafts_ptr, sources, tokens, first, length, vocab_size):  # type: ignore[no-untyped-def]
+    """The drafts from `first` on, as that draft's span gives them."""
+    steps = tl.arange(0, sources.shape[0])
+    # A span that reaches the end of the history goes on into the drafts themselves.
+    source = pick(sources, first)
+    at = source + tl.maximum(steps - first, 0) % (length + first - source)
+    span = tl.where(
+        at < length,
+        tl.load(history_ptr + tl.minimum(at, length - 1)),
+        tl.load(drafts_ptr + tl.maximum(at - length, 0)).to(tl.int32),
+    )
+    return tl.where((span >= 0) & (span < vocab_size), span, pick(tokens, first))
 
 
 @triton.jit(do_not_specialize=["depth", "splits"])
@@ -99,19 +131,9 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         _count(record_ptr, counts_ptr + req_idx * 4, num_sampled, num_rejected)
         threshold = _learn(record_ptr, tl.load(history_ptr + length - num_sampled))
 
-        parts = tl.arange(0, SPLITS)[:, None]
-        keys_ptr += row * splits * 2 * STEPS
-        offsets = parts * 2 * STEPS + steps[None, :]
-        best = tl.max(tl.load(keys_ptr + offsets, mask=parts < splits, other=0), axis=0)
-        oldest = tl.max(tl.load(keys_ptr + STEPS + offsets, mask=parts < splits, other=0), axis=0)
-        found = best > 0
-        rank, sources = best // POSITIONS, best % POSITIONS
-        tokens = tl.load(history_ptr + sources)
-        oldest_tokens = tl.load(
-            history_ptr + tl.where(found, POSITIONS - 1 - oldest % POSITIONS, 0)
+        found, sources, tokens, score = best_spans(
+            keys_ptr + row * splits * 2 * STEPS, history_ptr, splits, STEPS, SPLITS
         )
-        score = rank // (MAX_NEAR + 1) * RUN_POINTS + rank % (MAX_NEAR + 1) * NEAR_POINTS
-        score += tl.where(tokens == oldest_tokens, AGREEMENT_POINTS, 0)
         trusted = found & (score >= threshold)
 
         heads = tl.load(drafts_ptr + steps, mask=steps < depth, other=0).to(tl.int32)
@@ -119,24 +141,18 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         from_head = tl.min(tl.where(trusted & differs, steps, depth), axis=0)
         copied = (trusted | (steps >= from_head)).to(tl.int32)
         if from_head < depth:
-            # A span that reaches the end of the history goes on into the drafts themselves.
-            source = _pick(sources, from_head)
-            at = source + tl.maximum(steps - from_head, 0) % (length + from_head - source)
-            span = tl.where(
-                at < length,
-                tl.load(history_ptr + tl.minimum(at, length - 1)),
-                tl.load(drafts_ptr + tl.maximum(at - length, 0)).to(tl.int32),
+            span = follow_span(
+                history_ptr, drafts_ptr, sources, tokens, from_head, length, vocab_size
             )
-            span = tl.where((span >= 0) & (span < vocab_size), span, _pick(tokens, from_head))
             drafts = tl.where(steps < from_head, heads, span)
             tl.store(drafts_ptr + steps, drafts.to(tl.int64), mask=steps < depth)
 
         taken = from_head == 0
-        tl.store(record_ptr + HEAD_TOKEN, _pick(heads, 0))
-        tl.store(record_ptr + UNUSED_TOKEN, _pick(tl.where(taken, heads, tokens), 0))
+        tl.store(record_ptr + HEAD_TOKEN, pick(heads, 0))
+        tl.store(record_ptr + UNUSED_TOKEN, pick(tl.where(taken, heads, tokens), 0))
         tl.store(
             record_ptr + THRESHOLD_DELTA,
-            _pick(differs.to(tl.int32), 0) * tl.where(taken, RISE, -FALL),
+            pick(differs.to(tl.int32), 0) * tl.where(taken, RISE, -FALL),
         )
         tl.store(record_ptr + FROM_HEAD, from_head)
         tl.store(record_ptr + DEPTH, depth)

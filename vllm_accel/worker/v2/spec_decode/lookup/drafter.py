@@ -11,7 +11,8 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
+from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches, find_branches
+from vllm_accel.worker.v2.spec_decode.lookup.choice import FROM_HEAD, Chooser
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
 from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
 from vllm_accel.worker.v2.spec_decode.lookup.search import POSITIONS, new_keys, search
@@ -30,13 +31,23 @@ class Lookup:
         self._copy: tuple[np.ndarray, torch.Event] | None = None
 
     def revise(
-        self, step: Drafted, temperature: torch.Tensor, logits: DraftLogitsCache | None
+        self,
+        step: Drafted,
+        temperature: torch.Tensor,
+        logits: DraftLogitsCache | None,
+        branches: Branches | None = None,
     ) -> None:
         """Call it after every step, at depth 0 too: that may verify the last drafts."""
         splits = search(step, self._history, self._keys)
+        if branches is not None:
+            find_branches(step, self._history, self._keys, splits, branches)
         self._chooser(step, self._history, self._keys, splits)
         if logits is not None and step.depth:
             set_one_hot(step, self._chooser.copied, temperature, logits)
+
+    def num_from_drafter(self) -> torch.Tensor:
+        """[max_num_reqs] How many of each request's pending drafts count as the drafter's."""
+        return self._chooser.records[:, FROM_HEAD.value]
 
     def add_request(self, req_idx: int) -> None:
         self._chooser.records[req_idx].zero_()
