@@ -5,7 +5,9 @@ import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -127,6 +129,33 @@ def test_the_metrics_catch_up_with_the_report(server):
     assert ours("host_waits") == report["host_waits"]
     assert ours("target_tokens", kind="padding") == report["target_tokens"]["padding"] > 0
     assert ours("target_tokens", kind="real") >= (K + 1) * ours("steps", role="round")
+
+
+@torch.no_grad()
+def test_replies_at_a_temperature_follow_the_models_distribution(server, target, tokenizer):
+    """A seed decides the first token, so a biased hash shows in a few draws."""
+    from vllm_accel.backends.sampler_check import gumbel_noise
+
+    ask = Ask(tokenizer.encode("Yesterday I saw a"), sampling={"temperature": 0.7})
+    seeds = np.arange(6)
+
+    def complete(seed):
+        body = {"prompt": ask.prompt, "max_tokens": 6, "seed": seed, "return_token_ids": True}
+        answer = server.post("/v1/completions", **body, **ask.sampling)
+        return Reply(ask, answer["choices"][0]["token_ids"])
+
+    def forward(reply):
+        return target(torch.tensor([reply.sequence])).logits
+
+    with ThreadPoolExecutor(2) as clients:
+        replies = list(clients.map(complete, seeds.tolist()))
+    checks.check_distribution(SimpleNamespace(forward=forward), replies)
+    last = len(ask.prompt) - 1
+    logits = forward(replies[0])[0, last].numpy()
+    scores = logits / 0.7 + gumbel_noise(seeds, np.full_like(seeds, last), len(logits))
+    firsts = [reply.tokens[0] for reply in replies]
+    assert len(set(firsts)) > 2
+    assert (scores.max(1) - scores[seeds, firsts]).max() < 0.5
 
 
 def test_the_log_has_one_start_up_table(server, device):

@@ -32,7 +32,14 @@ def calls(monkeypatch):
         names.append(name)
         return operator(*args, **kwargs)
 
-    for name in ("rms_norm", "add_rms_norm", "mrope", "rotary_mul", "swiglu"):
+    for name in (
+        "rms_norm",
+        "add_rms_norm",
+        "mrope",
+        "rotary_mul",
+        "apply_rotary_pos_emb",
+        "swiglu",
+    ):
         operator = getattr(torch_npu, f"npu_{name}")
         monkeypatch.setattr(torch_npu, f"npu_{name}", partial(spy, name, operator))
     return names

@@ -1,12 +1,15 @@
 """More graphs than an NPU has streams for: refused beforehand, or explained when they run out."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
-from tests.npu.configs import eagle, make_config, model
+from tests.npu.configs import eagle, llama, make_config, model
 from vllm_accel.backends.npu.backend import NpuBackend
+from vllm_accel.compilation import manager
 from vllm_accel.compilation.shortage import shortage_explained
-from vllm_accel.compilation.sizes import describe_workload
+from vllm_accel.compilation.sizes import describe_workload, plan_downgrade
 from vllm_accel.errors import AccelError
 from vllm_accel.simulator import control
 
@@ -52,3 +55,15 @@ def test_the_plan_counts_the_activations_of_each_chosen_expert(tmp_path):
         return describe_workload(config).activation_bytes_per_token
 
     assert bytes_per_token(4) - bytes_per_token(2) == 2 * 2 * (2 * 128 + 3 * 64)
+
+
+def test_the_start_up_table_names_what_a_plan_gave_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(NpuBackend, "max_graphs", lambda *_: 100)
+    config = make_config(tmp_path, max_num_seqs=16, **llama(num_hidden_layers=94))
+    cause = "steps with a prompt run eagerly, because the device has streams for only 100 graphs"
+    assert plan_downgrade(config) == cause
+    assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+
+    monkeypatch.setattr(manager, "note_downgrade", note := Mock())
+    manager.RoleGraphManager.capture(Mock(vllm_config=config), None)
+    assert note.call_args.args[0] == cause

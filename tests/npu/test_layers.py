@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModel
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -10,6 +11,8 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormG
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 from vllm.model_executor.models.transformers.layers import get_act_and_mul_fn
+
+from tests.npu.configs import SHAPE
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -109,9 +112,12 @@ def test_vllm_rotary(calls, parameters):
 
 
 @pytest.mark.parametrize("modeling", [modeling_llama, modeling_qwen2])
-def test_transformers_rotary_is_fused_on_the_npu_alone(calls, modeling):
-    angles = torch.randn(1, 5, 32).repeat(1, 1, 2)
-    inputs = [randn(1, 5, heads, 64).transpose(1, 2) for heads in (4, 2)]
+@pytest.mark.parametrize(
+    ("heads", "size", "joint"), [(4, 64, True), (70, 128, True), (80, 128, False), (4, 256, False)]
+)
+def test_transformers_rotary_is_fused_on_the_npu_alone(calls, modeling, heads, size, joint):
+    angles = torch.randn(1, 5, size // 2).repeat(1, 1, 2)
+    inputs = [randn(1, 5, count, size).transpose(1, 2) for count in (heads, 2)]
     inputs += [angles.cos().bfloat16(), angles.sin().bfloat16()]
     expected = modeling.apply_rotary_pos_emb(*inputs)
     assert calls == []
@@ -119,4 +125,22 @@ def test_transformers_rotary_is_fused_on_the_npu_alone(calls, modeling):
     rotated = modeling.apply_rotary_pos_emb(*(x.npu() for x in inputs))
     for actual, wanted in zip(rotated, expected, strict=True):
         assert_close(actual, wanted)
-    assert calls == ["rotary_mul"] * 2
+    assert calls == (["apply_rotary_pos_emb"] if joint else ["rotary_mul"] * 2)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+@torch.no_grad()
+def test_a_transformers_layer_adds_attentions_residual_inside_vllms_norm(calls, model_type):
+    config = AutoConfig.for_model(model_type, **SHAPE)
+    model = AutoModel.from_config(config, dtype=torch.bfloat16)
+    layer, x = model.layers[0], randn(1, 5, SHAPE["hidden_size"])
+    for weight in layer.parameters():
+        weight.normal_(std=weight.shape[-1] ** -0.5 if weight.dim() == 2 else 0.5)
+    layer.self_attn.forward = lambda hidden_states, **_: (hidden_states.flip(1), None)
+    expected = layer(x)
+
+    norm = TPAwareRMSNorm(SHAPE["hidden_size"], eps=model.config.rms_norm_eps)
+    norm.weight = layer.post_attention_layernorm.weight
+    layer.post_attention_layernorm = norm
+    assert_close(layer.npu()(x.npu()), expected)
+    assert calls == ["add_rms_norm"]

@@ -1,12 +1,18 @@
 """What the configuration of several NPUs decides before any of them is opened."""
 
+import os
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 from torch_npu import npu
+from transformers import AutoConfig
 
-from tests.npu.configs import make_config, model
+from tests.npu.configs import SHAPE, llama, make_config, model, qwen3_moe
 from vllm_accel.backends.base import current_backend
+from vllm_accel.backends.npu.ranks import HCCL_MODE, hccl_mode
+from vllm_accel.compilation import plan
+from vllm_accel.compilation.sizes import describe_workload, plan_downgrade, settled_plan
 from vllm_accel.errors import AccelError
 
 EXPERTS = model("qwen3_moe", "Qwen3MoeForCausalLM")
@@ -18,18 +24,72 @@ def visible(devices):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "graphs"),
+    ("arguments", "given", "mode", "graphs"),
     [
-        ({}, 1800),
-        (DATA, 1800),
-        (TENSOR, 600),
-        (DATA | EXPERTS, 600),
-        (DATA | TENSOR | EXPERTS, 360),
+        ({}, "", "", 1800),
+        (DATA, "", "", 1800),
+        (llama(num_hidden_layers=80), "", "", 1600),
+        (TENSOR, "", "AIV", 900),
+        (TENSOR, "HOST", "HOST", 586),
+        (TENSOR | {"distributed_executor_backend": "ray"}, "", "", 586),
+        (DATA | EXPERTS, "", "", 586),
+        (DATA | TENSOR | EXPERTS, "", "", 344),
+        (DATA | TENSOR | EXPERTS, "AIV", "AIV", 600),
     ],
 )
-def test_a_graphs_collectives_count_against_the_streams(tmp_path, arguments, graphs):
-    with visible(4):
-        assert current_backend().max_graphs(make_config(tmp_path, **arguments)) == graphs
+def test_a_graphs_collectives_count_against_the_streams(tmp_path, arguments, given, mode, graphs):
+    with visible(4), patch.dict(os.environ, {HCCL_MODE: given}):
+        config = make_config(tmp_path, **arguments)
+        assert current_backend().max_graphs(config) == graphs
+        assert hccl_mode(config) == mode
+
+
+def shaped(make, layers, hidden, inner, heads, kv_heads, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "head_dim": 128}
+    counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return make(num_hidden_layers=layers, max_position_embeddings=32768, **sizes, **counts, **more)
+
+
+QWEN3 = partial(model, "qwen3", "Qwen3ForCausalLM")
+QWEN3_8B, QWEN3_32B = shaped(QWEN3, 36, 4096, 12288, 32, 8), shaped(QWEN3, 64, 5120, 25600, 64, 8)
+LLAMA_70B = shaped(llama, 80, 8192, 28672, 64, 8)
+QWEN3_235B = shaped(qwen3_moe, 94, 4096, 12288, 64, 4, num_experts=128, moe_intermediate_size=1536)
+
+
+@pytest.mark.parametrize("graphs_per_size", [8, 11])
+@pytest.mark.parametrize(
+    ("shape", "tensor", "data", "k"),
+    [
+        (QWEN3_8B, 2, 1, "auto"),
+        (QWEN3_32B, 4, 1, 0),
+        (QWEN3_32B, 4, 1, 3),
+        (LLAMA_70B, 8, 1, "auto"),
+        (QWEN3_235B, 16, 1, "auto"),
+        (QWEN3_235B, 4, 4, 3),
+    ],
+)
+def test_a_real_model_gets_a_plan_with_no_graph_flag(
+    tmp_path, monkeypatch, shape, tensor, data, k, graphs_per_size
+):
+    monkeypatch.setattr(plan, "GRAPHS_PER_DECODE_SIZE", graphs_per_size)
+    arguments = {"tensor_parallel_size": tensor, "data_parallel_size": data}
+    arguments |= {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
+    if k:
+        (head := tmp_path / "drafter").mkdir()
+        settings = SHAPE | shape["model"] | llama(num_hidden_layers=1)["model"]
+        AutoConfig.for_model(**settings).to_json_file(head / "config.json", use_diff=False)
+        depth = (
+            {"method": "auto"} if k == "auto" else {"method": "eagle", "num_speculative_tokens": k}
+        )
+        arguments |= {"speculative_config": {"model": str(head), **depth}, "load_format": "dummy"}
+    with visible(16):
+        config = make_config(tmp_path, **shape, **arguments)
+
+    settled, mode = settled_plan(config), config.compilation_config.cudagraph_mode
+    assert settled.num_graphs(describe_workload(config)) <= current_backend().max_graphs(config)
+    assert settled.decode_requests[-1] == 256
+    assert mode.name == ("FULL_AND_PIECEWISE" if settled.mixed_tokens else "FULL_DECODE_ONLY")
+    assert max(settled.mixed_tokens, default=0) >= 768 or "run eagerly" in plan_downgrade(config)
 
 
 @pytest.mark.parametrize("arguments", [TENSOR, DATA])

@@ -1,9 +1,11 @@
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vllm_accel.compilation import plan as planning
 from vllm_accel.compilation.plan import ACTIVATION_BUDGET_BYTES, Workload, plan_capture, size_grid
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS
 from vllm_accel.errors import AccelError
@@ -52,6 +54,42 @@ def test_a_graph_limit_thins_the_plan_but_keeps_its_reach(max_requests, layers):
     assert limited.num_graphs(load) <= 1800
     assert limited.decode_requests[-1] == free.decode_requests[-1]
     assert limited.mixed_tokens[-1] == free.mixed_tokens[-1]
+
+
+@settings(seeded, max_examples=300)
+@given(
+    st.integers(1, 2048),
+    st.sampled_from([(1,), (4,), (17,), (1, 2, 3, 4, 6, 8), (1, 2, 3, 4, 6, 8, 12, 17)]),
+    st.integers(2, 126),
+    st.integers(300, 1800),
+    st.integers(8, 12),
+)
+def test_a_default_plan_always_fits_and_says_what_it_gave_up(
+    max_requests, query_lens, layers, max_graphs, graphs_per_size
+):
+    load = workload(max_requests, query_lens, pieces=layers + 3)
+    with patch.object(planning, "GRAPHS_PER_DECODE_SIZE", graphs_per_size):
+        best, plan = plan_capture(load), plan_capture(load, max_graphs)
+        assert plan.num_graphs(load) <= max_graphs
+    assert all(3 * (high - low - 1) < high for low, high in pairwise([0, *plan.decode_requests]))
+
+    def reach(plan):
+        return plan.decode_requests[-1], plan.max_decode_tokens, max(plan.mixed_tokens, default=0)
+
+    assert bool(plan.downgrade) == (reach(plan) != reach(best))
+    if plan.mixed_tokens:  # no decode batch loses its graph while a mixed one has any
+        assert reach(plan)[:2] == reach(best)[:2]
+
+
+def test_the_count_of_decode_shapes_is_vllms():
+    from vllm.config.compilation import decode_cudagraph_capture_shapes
+
+    load = workload(256, (1, 2, 3, 4, 6, 8), pieces=0)
+    plan = plan_capture(load)
+    shapes = decode_cudagraph_capture_shapes(
+        plan.decode_requests, dict.fromkeys(load.query_lens, 256), plan.max_decode_tokens
+    )
+    assert plan.num_graphs(load) == len(shapes) * planning.GRAPHS_PER_DECODE_SIZE
 
 
 def test_given_sizes_win():

@@ -44,13 +44,19 @@ def _gumbel_fault(logits: torch.Tensor, seeds: torch.Tensor, device: torch.devic
     positions = rows * 1009
     inputs = (logits, rows.int(), logits.new_ones(_ROWS), seeds, positions)
     drawn = gumbel.gumbel_sample(*(tensor.to(device) for tensor in inputs), False, False)
-    hashes = _murmur3(seeds.numpy()[:, None], positions.numpy()[:, None], np.arange(_VOCAB))
-    scores = logits.numpy() - np.log(-np.log1p(-(hashes + 0.5) / 2**32))
+    scores = logits.numpy() + gumbel_noise(seeds.numpy(), positions.numpy(), _VOCAB)
     # Rounding may decide between two tokens that nearly tie.
     is_best = scores >= scores.max(axis=1, keepdims=True) - 1e-3
     is_drawn = drawn.cpu().numpy()[:, None] == np.arange(_VOCAB)
     wrong = _ROWS - (is_best & is_drawn).sum()
     return f"{wrong} of {_ROWS} seeded draws differ from the CPU's" if wrong else ""
+
+
+def gumbel_noise(seeds: np.ndarray, positions: np.ndarray, vocab_size: int) -> np.ndarray:
+    """[rows, vocab_size]: what vLLM adds to the scaled logits before it takes the largest."""
+    hashes = _murmur3(seeds[:, None], positions[:, None], np.arange(vocab_size))
+    noise: np.ndarray = -np.log(-np.log1p(-(hashes + 0.5) / 2**32))
+    return noise
 
 
 def _murmur3(seeds: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:

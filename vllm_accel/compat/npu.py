@@ -4,7 +4,7 @@ import atexit
 import sys
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -172,3 +172,33 @@ def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
 
     for module in (modeling_llama, modeling_qwen2, modeling_qwen3):
         module.apply_rotary_pos_emb = partial(apply, module.apply_rotary_pos_emb)  # type: ignore[attr-defined]
+
+
+@cache
+def fuse_transformers_add_norm() -> None:
+    """Have Transformers' Llama and Qwen2 layers add attention's residual inside the next norm.
+
+    vLLM swaps in its own norms, which take a residual, but leaves the addition to a compiler.
+    This can go when it fuses that too.
+    """
+    import torch
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+    from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    def fused(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(stock)  # vLLM reads the signature
+        def forward(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+            norm = layer.post_attention_layernorm
+            # vLLM also traces the layer, and Transformers' own norm takes no residual.
+            if args or not (isinstance(hidden_states, torch.Tensor) and isinstance(norm, RMSNorm)):
+                return stock(layer, hidden_states, *args, **kwargs)
+            kwargs.setdefault("attention_mask", None)
+            attended = layer.self_attn(layer.input_layernorm(hidden_states), **kwargs)[0]
+            normed, residual = norm(attended, hidden_states)
+            return residual + layer.mlp(normed)
+
+        return forward
+
+    for layer_class in (LlamaDecoderLayer, Qwen2DecoderLayer):
+        layer_class.forward = fused(layer_class.forward)  # type: ignore[method-assign]

@@ -14,7 +14,9 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 )
 
 from vllm_accel.backends.base import DeviceBackend, GraphParameters, LengthSource
+from vllm_accel.compilation.sizes import DOWNGRADE_HINT, plan_downgrade
 from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
+from vllm_accel.observability.startup import note_downgrade
 
 
 @dataclass
@@ -49,6 +51,8 @@ class RoleGraphManager(CudaGraphManager):
         progress_bar_desc: str = "",
         stream: torch.cuda.Stream | None = None,
     ) -> None:
+        if cause := plan_downgrade(self.vllm_config):
+            note_downgrade(cause, DOWNGRADE_HINT)
         with measure_capture() as self.capture_cost:
             self.capture_unmeasured(create_forward_fn, stream)
 

@@ -1,6 +1,9 @@
 """The capture plan: which batch sizes get a graph. Pure arithmetic."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS
 from vllm_accel.errors import AccelError
@@ -14,7 +17,7 @@ PROMPT_TOKENS = 512
 # Capture time grows with the number of sizes. Eight to a doubling pads by at most 12.5%.
 SIZES_PER_DOUBLING = (8, 4, 2, 1)
 # Below about 128 tokens a pass waits for the weights, so padding is free.
-MIXED_MIN_STEP = 16
+MIXED_MIN_STEP, FREE_PADDING_TOKENS = 16, 128
 # The target, the drafter's two, and the round's inputs, four samplers and drafts.
 GRAPHS_PER_DECODE_SIZE = 9
 FEWER_GRAPHS = (
@@ -29,6 +32,7 @@ class Workload:
     query_lens: tuple[int, ...]  # tokens of one decoding request, for each depth k: k + 1
     activation_bytes_per_token: int
     graphs_per_mixed_size: int  # 0 without piecewise graphs
+    full_graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,17 @@ class CapturePlan:
     decode_requests: list[int]
     mixed_tokens: list[int]
     max_decode_tokens: int
+    downgrade: str = ""  # which steps the limit on graphs left without one
 
     def num_graphs(self, workload: Workload) -> int:
-        return (
-            len(self.decode_requests) * len(workload.query_lens) * GRAPHS_PER_DECODE_SIZE
-            + len(self.mixed_tokens) * workload.graphs_per_mixed_size
+        # For each query length, vLLM stops at the first size that reaches the token limit.
+        sizes = self.decode_requests if workload.full_graphs else []
+        shapes = sum(
+            min(len(sizes), 1 + bisect_left(sizes, self.max_decode_tokens // query_len))
+            for query_len in workload.query_lens
         )
+        mixed = len(self.mixed_tokens) * workload.graphs_per_mixed_size
+        return shapes * GRAPHS_PER_DECODE_SIZE + mixed
 
 
 def size_grid(limit: int, per_doubling: int, min_step: int = 1) -> list[int]:
@@ -54,40 +63,82 @@ def size_grid(limit: int, per_doubling: int, min_step: int = 1) -> list[int]:
     return [*sizes, limit]
 
 
+def sparsest_grid(limit: int) -> list[int]:
+    """The fewest sizes with which less than a third of any graph is padding."""
+    sizes = [limit]
+    while sizes[-1] > 1:
+        sizes.append(2 * sizes[-1] // 3)
+    return sizes[::-1]
+
+
 def plan_capture(
     workload: Workload,
     max_graphs: int | None = None,
     decode_requests: list[int] | None = None,
     mixed_tokens: list[int] | None = None,
+    max_decode_tokens: int | None = None,
 ) -> CapturePlan:
-    """The finest plan within the budgets. Sizes that are given are kept as they are."""
+    """The best plan within the budgets. What is given is kept, and only that may fail to fit."""
+    given: dict[str, Any] = {
+        "decode_requests": decode_requests and sorted(set(decode_requests)),
+        "mixed_tokens": mixed_tokens,
+        "max_decode_tokens": max_decode_tokens,
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    plans = [replace(plan, **given) for plan in _plans(workload)]
+    for plan in plans:
+        if max_graphs is None or plan.num_graphs(workload) <= max_graphs:
+            return replace(plan, downgrade=_describe_loss(workload, plans[0], plan))
+    raise too_many_graphs(plan.num_graphs(workload), max_graphs)
+
+
+def _plans(workload: Workload) -> Iterator[CapturePlan]:
+    """From the best to the smallest. Most steps are decodes, so their graphs go last."""
     affordable = max(ACTIVATION_BUDGET_BYTES // workload.activation_bytes_per_token, PROMPT_TOKENS)
     token_limit = min(workload.max_tokens, affordable)
     request_limit = max(1, min(workload.max_requests, token_limit // min(workload.query_lens)))
     decode_limit = min(request_limit * max(workload.query_lens), token_limit)
-    densities: tuple[int, ...] = SIZES_PER_DOUBLING
-    min_step = 1
+    # One size to a doubling would pad a decode batch by up to a half.
+    densities, min_step = SIZES_PER_DOUBLING[:-1], 1
     if len(workload.query_lens) > 1:
         # Every depth is captured at every size, but wide batches draft less or not at all.
         decode_limit = min(decode_limit, max(request_limit, MAX_VERIFIED_TOKENS))
-        densities, min_step = SIZES_PER_DOUBLING[1:], 2
-    mixed_limit = min(token_limit, decode_limit + PROMPT_TOKENS)
+        densities, min_step = SIZES_PER_DOUBLING[1:-1], 2
+    decode_grids = [size_grid(request_limit, density, min_step) for density in densities]
+    decode_grids.append(sparsest_grid(request_limit))
 
-    # Thin the mixed sizes first: each costs a graph a layer, and most steps are decodes.
-    for decode_density in densities:
-        for mixed_density in SIZES_PER_DOUBLING:
-            plan = CapturePlan(
-                size_grid(request_limit, decode_density, min_step)
-                if decode_requests is None
-                else decode_requests,
-                size_grid(mixed_limit, mixed_density, MIXED_MIN_STEP)
-                if mixed_tokens is None
-                else mixed_tokens,
-                decode_limit,
-            )
-            if max_graphs is None or plan.num_graphs(workload) <= max_graphs:
-                return plan
-    raise too_many_graphs(plan.num_graphs(workload), max_graphs)
+    mixed_limit = min(token_limit, decode_limit + PROMPT_TOKENS)
+    mixed_grids = [size_grid(mixed_limit, each, MIXED_MIN_STEP) for each in SIZES_PER_DOUBLING]
+    fewest = [size for size in mixed_grids[-1] if size >= min(FREE_PADDING_TOKENS, mixed_limit)]
+    # A mixed size costs a graph a layer, so those are thinned first.
+    for decode in decode_grids:
+        for mixed in (*mixed_grids, fewest):
+            yield CapturePlan(decode, mixed, decode_limit)
+    # Then the widest go, whose steps are long enough to hide eager launches.
+    for count in range(len(fewest) - 1, 0, -1):
+        yield CapturePlan(decode_grids[-1], fewest[:count], decode_limit)
+    for decode in decode_grids:
+        yield CapturePlan(decode, [], decode_limit)
+
+    undrafted = request_limit * min(workload.query_lens)
+    while decode_limit > undrafted:
+        decode_limit = max(undrafted, decode_limit // 2)
+        yield CapturePlan(decode_grids[-1], [], decode_limit)
+    for count in range(len(decode_grids[-1]) - 1, 0, -1):
+        yield CapturePlan(decode_grids[-1][:count], [], decode_limit)
+
+
+def _describe_loss(workload: Workload, best: CapturePlan, plan: CapturePlan) -> str:
+    losses = []
+    reach, best_reach = (max(each.mixed_tokens, default=0) for each in (plan, best))
+    if workload.graphs_per_mixed_size and reach < best_reach:
+        steps = f"mixed steps of over {reach} tokens" if reach else "steps with a prompt"
+        losses.append(f"{steps} run eagerly")
+    if plan.max_decode_tokens < best.max_decode_tokens:
+        losses.append(f"decode graphs hold at most {plan.max_decode_tokens} tokens")
+    if (widest := max(plan.decode_requests, default=0)) < max(best.decode_requests, default=0):
+        losses.append(f"batches of over {widest} requests run eagerly")
+    return ", and ".join(losses)
 
 
 def too_many_graphs(needed: int, max_graphs: int | None) -> AccelError:

@@ -11,7 +11,12 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_accel.backends.base import current_backend
-from vllm_accel.compilation.sizes import describe_workload, settled_plan
+from vllm_accel.compilation.sizes import (
+    DOWNGRADE_HINT,
+    describe_workload,
+    plan_downgrade,
+    settled_plan,
+)
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.config.vllm_ascend import ignored_keys
 from vllm_accel.doctor.report import Check, Plan, Report
@@ -31,6 +36,9 @@ def add_plan(report: Report, serve_arguments: list[str]) -> None:
     )
     report.checks.append(Check("command line", "ok", "accepted; no weights were loaded"))
     report.plan = plan = _read_plan(args.model, config)
+    if cause := plan_downgrade(config):
+        message = f"{cause.capitalize()}. {DOWNGRADE_HINT}"
+        report.checks.append(Check("capture plan", "warning", message))
     widest = max(plan.decode_requests, default=0)
     if (
         config.compilation_config.cudagraph_mode.has_full_cudagraphs()

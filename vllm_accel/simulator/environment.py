@@ -81,6 +81,10 @@ def simulated(environ: Mapping[str, str]) -> dict[str, str]:
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         # Kernels are launched from Python, so they would overtake torch_npu's launch thread.
         "TASK_QUEUE_ENABLE": "0",
+        # The runtime cannot map physical memory into reserved addresses.
+        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",
+        # Simulated devices compute on the host's few cores, and must share them.
+        "CPU_AFFINITY_CONF": "0",
         # Do not start CANN's operator compiler.
         "ACL_OP_INIT_MODE": "1",
         "TRITON_INTERPRET": "1",

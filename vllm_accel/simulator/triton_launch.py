@@ -36,6 +36,9 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
 
     arguments = _bind(kernel.fn, args, kwargs)
     triton_variants.note_launch(kernel, arguments)
+    # A device compiles a kernel that is only warmed up, so it must lower too.
+    if path := os.environ.get(environment.TRITON_LOG):
+        _log(path, describe_launch(kernel.fn, args, kwargs))
     if warmup:
         return
     name = kernel.fn.__qualname__
@@ -51,8 +54,6 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         key: value if key in constants else _freeze(name, key, value)
         for key, value in arguments.items()
     }
-    if path := os.environ.get(environment.TRITON_LOG):
-        _log(path, describe_launch(kernel.fn, args, kwargs))
     function = kernel.rewrite()
 
     def run_grid() -> None:

@@ -1,5 +1,6 @@
 """The NPU behind the one device interface."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameter
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.backends.npu.graph_parameters import AclGraphParameters, AclGraphResources
 from vllm_accel.backends.npu.int8 import Int8Matmul
-from vllm_accel.backends.npu.ranks import streams_per_graph
+from vllm_accel.backends.npu.ranks import HCCL_MODE, graphs_in, hccl_mode
 from vllm_accel.compat import npu as npu_compat
 
 if TYPE_CHECKING:
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
 
 
 class NpuBackend(DeviceBackend):
-    # Each graph takes one of the device's 2,048 streams. The rest are left for torch_npu's
+    # Each graph takes one of the device's 1,984 streams. The rest are left for torch_npu's
     # pools and for CANN.
     capabilities = Capabilities(
         host_lengths=True,
         max_graphs=1800,
-        no_streams_signs=("207008",),
+        no_streams_signs=("207008", "207005", "lloc sq cq fail"),  # the last two on older drivers
         no_memory_signs=("207001",),
         known_to_vllm=False,
     )
@@ -34,12 +35,17 @@ class NpuBackend(DeviceBackend):
         # vLLM's layers need a resolved platform, which in turn needs this module.
         from vllm_accel.backends.npu import experts, layers  # noqa: F401
 
+        # torch_npu reads these as it opens the device. The first gives each device's threads
+        # their own share of the cores, unless the process is already bound to some.
+        os.environ.setdefault("CPU_AFFINITY_CONF", "1")
+        os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
         npu_compat.alias_cuda_to_npu()
         npu_compat.copy_instead_of_uva()
         npu_compat.weak_refs_from_torch_npu()
         npu_compat.keys_before_values()
         npu_compat.finalize_before_torch_npu_exits()
         npu_compat.fuse_transformers_rotary(layers.rotate_query_and_key)
+        npu_compat.fuse_transformers_add_norm()
 
     def open_device(self, index: int) -> torch.device:
         device = torch.device("npu", index)
@@ -49,11 +55,13 @@ class NpuBackend(DeviceBackend):
     def set_up_worker(self, config: "VllmConfig", device: torch.device) -> None:
         from vllm_accel.backends.sampler_check import check_sampler
 
+        if mode := hccl_mode(config):
+            os.environ[HCCL_MODE] = mode
         check_sampler(device)
 
     def max_graphs(self, config: "VllmConfig") -> int:
         assert self.capabilities.max_graphs is not None
-        return self.capabilities.max_graphs // streams_per_graph(config)
+        return graphs_in(self.capabilities.max_graphs, config)
 
     def new_graph_parameters(self) -> GraphParameters:
         return AclGraphParameters(self._graph_resources)

@@ -22,6 +22,8 @@ from vllm_accel.logger import logger
 PROVIDER = "npu"
 # What `npu_mrope` asks of the head size and the rotary size, in 16-bit types.
 _ROTARY_ALIGNMENT = 32
+# `npu_apply_rotary_pos_emb` takes these head sizes, and holds one token's heads on the chip.
+_JOINT_ROTARY_SIZES, _JOINT_ROTARY_HEADS = (64, 128), 72
 
 
 def _fits(fits: bool, layer: str) -> bool:
@@ -102,13 +104,15 @@ def _rotary(
 def rotate_query_and_key(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotary as Transformers applies it: `q`, `k` are [1, N, T, D]; `cos`, `sin` [1, T, D]."""
     cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
-
-    def rotate(x: Tensor) -> Tensor:
-        # In memory the tokens come before the heads, and attention wants them so again.
-        rotated: Tensor = torch_npu.npu_rotary_mul(x.transpose(1, 2).contiguous(), cos, sin)
-        return rotated.transpose(1, 2)
-
-    return rotate(q), rotate(k)
+    # In memory the tokens come before the heads, and attention wants them so again.
+    q, k = q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous()
+    fits = q.shape[3] in _JOINT_ROTARY_SIZES and q.shape[2] + k.shape[2] <= _JOINT_ROTARY_HEADS
+    if fits and cos.dtype == q.dtype:
+        # In place. The caller reads only the rotated tensors afterwards.
+        q, k = torch_npu.npu_apply_rotary_pos_emb(q, k, cos, sin, layout="BSND")
+    else:
+        q, k = torch_npu.npu_rotary_mul(q, cos, sin), torch_npu.npu_rotary_mul(k, cos, sin)
+    return q.transpose(1, 2), k.transpose(1, 2)
 
 
 @MRotaryEmbedding.register_oot

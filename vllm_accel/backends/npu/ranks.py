@@ -1,20 +1,50 @@
 """What serving on several NPUs asks of the host, read from the configuration."""
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
 
-# A graph holds a stream for each one that took part in its capture. torch_npu gives each
-# communicator a stream, and HCCL may add one of its own.
-_STREAMS_PER_COMMUNICATOR = 2
+HCCL_MODE = "HCCL_OP_EXPANSION_MODE"
+# In this mode a collective is a kernel of the vector cores, and HCCL adds no stream for it.
+_ON_VECTOR_CORES = "AIV"
+# Outside that mode HCCL also keeps streams for each group, up to this many on an A3.
+_STREAMS_KEPT_BY_A_GROUP = 40
+# A graph takes one more stream for each 2,000 tasks or so, and a layer is about 30 tasks.
+_LAYERS_PER_STREAM = 64
+# At most one graph in this many runs the whole target.
+_GRAPHS_PER_TARGET_GRAPH = 8
 
 
-def streams_per_graph(config: "VllmConfig") -> int:
+def _num_groups(config: "VllmConfig") -> int:
+    """The process groups whose collectives are captured."""
     parallel, model = config.parallel_config, config.model_config
     # Replicas of a dense model exchange nothing.
     lockstep = parallel.data_parallel_size > 1 and model is not None and model.is_moe
-    return 1 + _STREAMS_PER_COMMUNICATOR * ((parallel.tensor_parallel_size > 1) + lockstep)
+    return int(parallel.tensor_parallel_size > 1) + int(lockstep)
+
+
+def hccl_mode(config: "VllmConfig") -> str:
+    """The user's choice, or AIV where HCCL documents it: for one group, on one host."""
+    parallel = config.parallel_config
+    # A dense model's replicas may be anywhere, as long as each is on one host.
+    local = parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray"
+    fits = local and parallel.tensor_parallel_size > 1 and _num_groups(config) == 1
+    return os.environ.get(HCCL_MODE) or (_ON_VECTOR_CORES if fits else "")
+
+
+def graphs_in(streams: int, config: "VllmConfig") -> int:
+    """A graph holds a stream for each one that took part in its capture."""
+    groups = _num_groups(config)
+    per_graph: float = 1 + groups  # torch_npu gives each group a stream
+    if hccl_mode(config) != _ON_VECTOR_CORES:
+        per_graph += groups
+        streams -= groups * _STREAMS_KEPT_BY_A_GROUP
+    if config.model_config is not None:
+        layers = config.model_config.get_num_layers(config.parallel_config)
+        per_graph += layers // _LAYERS_PER_STREAM / _GRAPHS_PER_TARGET_GRAPH
+    return int(streams / per_graph)
 
 
 def missing_devices(parallel: "ParallelConfig") -> str:

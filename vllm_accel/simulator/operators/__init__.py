@@ -14,6 +14,7 @@ from vllm_accel.simulator.operators import attention, cache, experts, layers, qu
 _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "_npu_moe_token_unpermute": (experts.unpermute_for_autograd, experts.check_unpermute),
     "npu_add_rms_norm": (layers.add_rms_norm, layers.check_add_rms_norm),
+    "npu_apply_rotary_pos_emb": (layers.apply_rotary, layers.check_apply_rotary),
     "npu_dynamic_quant": (quantised.dynamic_quant, quantised.check_dynamic_quant),
     "npu_grouped_matmul": (experts.grouped_matmul, experts.check_grouped_matmul),
     "npu_moe_gating_top_k": (experts.gating, experts.check_gating),

@@ -7,6 +7,7 @@ from vllm_accel.simulator.operators.rules import FLOATS, INDICES, Rules
 
 _RMS_NORM = Rules("npu_rms_norm", beta=True)
 _ADD_RMS_NORM = Rules("npu_add_rms_norm")
+_APPLY_ROTARY = Rules("npu_apply_rotary_pos_emb")
 _MROPE = Rules("npu_mrope")
 _ROTARY_MUL = Rules("npu_rotary_mul")
 _SWIGLU = Rules("npu_swiglu", beta=True)
@@ -126,6 +127,39 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, *_: object) -> Tensor:
     x = x.float()
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def check_apply_rotary(
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    layout: str = "BSND",
+    rotary_mode: str = "half",
+) -> None:
+    rules = _APPLY_ROTARY
+    rules.simulated(layout == "BSND", f"layout {layout}")
+    rules.require(rotary_mode == "half", "A2 and A3 have only the `half` mode")
+    rules.dtype(FLOATS, query=query)
+    rules.dtype([query.dtype], key=key, cos=cos, sin=sin)
+    rules.require(query.dim() == key.dim() == 4 and query.numel(), "`query` and `key` must be BSND")
+    batch, tokens, heads, size = query.shape
+    rules.require(size in (64, 128), "head size must be 64 or 128")
+    rules.require(key.shape == (batch, tokens, key.size(2), size), "`key` must match `query`")
+    rules.require(
+        cos.shape == sin.shape == (batch, tokens, 1, size), "`cos` and `sin` must be [B, S, 1, D]"
+    )
+    # CANN's page gives the buffer that one token needs. bfloat16 is computed in float32.
+    width = 2 if query.dtype == torch.float16 else 4
+    needed = 128 * (5 * (heads + key.size(2)) * width + 4 * query.element_size() + 8)
+    rules.require(needed <= 192 << 10, "one token's heads must fit the on-chip buffer")
+
+
+def apply_rotary(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *_: str, **__: str
+) -> tuple[Tensor, Tensor]:
+    """In place, although the schema does not say so."""
+    return query.copy_(rotary_mul(query, cos, sin)), key.copy_(rotary_mul(key, cos, sin))
 
 
 def check_swiglu(x: Tensor, dim: int = -1) -> None:
