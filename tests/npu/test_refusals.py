@@ -1,19 +1,22 @@
 """Each row of the table of refusals, reached through vLLM's own arguments."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from tests.npu.configs import compressed, eagle, llama, make_config, model, qwen3_5, qwen3_moe
-from vllm_accel.backends.npu.refusals import REFUSALS
+from vllm_accel.backends.npu.refusals import REFUSALS, families
 from vllm_accel.errors import AccelError
 
 MIXED_WINDOWS = model(
     "qwen3", "Qwen3ForCausalLM", use_sliding_window=True, sliding_window=8, max_window_layers=2
 )
-OTHER_HYBRIDS = "hybrid and recurrent models other than Qwen3.5"
+OTHER_HYBRIDS = "recurrent layers other than Gated DeltaNet"
+ATTENTION = "this kind of attention"
+GEMMA_3 = model("gemma3", "Gemma3ForConditionalGeneration") | {"max_model_len": 512}
 EXCHANGES = "other exchanges between ranks"
 RECURRENT_KERNELS = "other kernels for recurrent layers"
 VISION_KERNELS = "other kernels or graphs for the vision tower"
@@ -22,7 +25,6 @@ PACKED = {"format": "pack-quantized"}
 ONLINE = {"linear": "fp8_per_tensor"}
 # The refusal's name, what its message must quote, and the engine's arguments.
 CASES = [
-    (OTHER_HYBRIDS, "Qwen3Next", model("qwen3_next", "Qwen3NextForCausalLM")),
     (OTHER_HYBRIDS, "Mamba2", model("mamba2", "Mamba2ForCausalLM", num_heads=4)),
     (RECURRENT_KERNELS, "--gdn-prefill-backend", qwen3_5() | {"gdn_prefill_backend": "flashinfer"}),
     (RECURRENT_KERNELS, "--use-replayssm", qwen3_5() | {"use_replayssm": True}),
@@ -51,7 +53,10 @@ CASES = [
         "--expert-placement",
         qwen3_moe() | {"expert_placement_strategy": "round_robin"},
     ),
-    ("this model family", "Mixtral", model("mixtral", "MixtralForCausalLM")),
+    (ATTENTION, "a soft cap", model("gemma2", "Gemma2ForCausalLM")),
+    (ATTENTION, "sinks", model("gpt_oss", "GptOssForCausalLM")),
+    (ATTENTION, "ALiBi", llama(alibi=True)),
+    (ATTENTION, "sparse", llama(index_topk=2048)),
     ("quantisation", "float8 static channel weights", compressed({"type": "float"})),
     ("quantisation", "int4 static channel weights", compressed({"num_bits": 4})),
     ("quantisation", "group weights", compressed({"strategy": "group", "group_size": 64})),
@@ -61,13 +66,8 @@ CASES = [
     ("quantisation", "sparse", compressed(sections={"sparsity_config": {"format": "sparse-24"}})),
     ("quantisation", "kv_cache_scheme", compressed(sections={"kv_cache_scheme": {"num_bits": 8}})),
     ("quantisation", "--quantization-config", compressed() | {"quantization_config": ONLINE}),
-    (
-        "multimodal models other than Qwen3.5",
-        "Llava",
-        model("llava", "LlavaForConditionalGeneration"),
-    ),
+    ("two-way attention over images", "Gemma3", GEMMA_3),
     ("pooling", "Qwen3", model("qwen3", "Qwen3ForCausalLM") | {"runner": "pooling"}),
-    ("this model family", "Phi3", model("phi3", "Phi3ForCausalLM", pad_token_id=0)),
     ("quantisation", "fp8", {"quantization": "fp8"}),
     (
         "quantisation",
@@ -155,6 +155,7 @@ def test_refused_by_name(configure, name, quoted, arguments):
         eagle(),
         eagle(method="eagle3"),
         qwen3_moe() | eagle(),
+        GEMMA_3 | {"language_model_only": True},
         compressed(sections={"sparsity_config": {"format": "dense", "global_sparsity": 1.2}}),
         compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}) | eagle(),
         MIXED_WINDOWS | {"model_impl": "transformers"},
@@ -173,6 +174,16 @@ def test_accepted_with_graphs_and_no_compiler(configure, arguments):
     assert config.cache_config.block_size == 128
     assert config.compilation_config.mode == CompilationMode.NONE
     assert config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
+
+
+def test_only_an_untested_family_gets_a_warning(tmp_path_factory):
+    with patch.object(families, "logger") as logger:
+        make_config(tmp_path_factory.mktemp("llama"), **eagle())
+        logger.warning_once.assert_not_called()
+        make_config(
+            tmp_path_factory.mktemp("phi"), **model("phi3", "Phi3ForCausalLM", pad_token_id=0)
+        )
+    assert logger.warning_once.call_args.args[1] == "Phi3ForCausalLM"
 
 
 def test_a_float32_checkpoint_is_served_in_bfloat16(configure):

@@ -24,8 +24,18 @@ ACCEPTED = {
         model("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", head_dim=256, mtp_num_hidden_layers=1)
         | MTP
     ],
+    "Mistral, Mixtral, GLM-4, GLM-4.x MoE, Gemma 3 text, MiniMax-M2, Qwen3-Next": [
+        model("glm4_moe", "Glm4MoeForCausalLM", num_nextn_predict_layers=1) | MTP,
+        model("qwen3_next", "Qwen3NextForCausalLM"),
+    ],
     "Images through Qwen3.5's vision tower": [VISION | {"limit_mm_per_prompt": {"video": 0}}],
-    "Video through Qwen3.5's vision tower": [VISION | {"limit_mm_per_prompt": {"image": 0}}],
+    "Images through Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE": [
+        model("qwen3_vl", "Qwen3VLForConditionalGeneration") | {"max_model_len": 512}
+    ],
+    "Video": [VISION | {"limit_mm_per_prompt": {"image": 0}}],
+    "Any other family that needs nothing below. On the NPU it starts with a warning": [
+        model("phi3", "Phi3ForCausalLM", pad_token_id=0)
+    ],
     "bfloat16 and float16": [{"dtype": "bfloat16"}, {"dtype": "float16"}],
     "W8A8 in dense and expert layers": [
         compressed(),

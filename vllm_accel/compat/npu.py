@@ -143,6 +143,41 @@ def copy_states_whole() -> None:
 
 
 @cache
+def before_weights_load(prepare: Callable[[Any, Any, Any], None]) -> None:
+    """Call `prepare(model, vllm_config, model_config)` as soon as a model's layers are built.
+
+    vLLM has no hook between building a model and loading it. This can go when it gets one.
+    """
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    create = BaseModelLoader.create_model
+
+    def create_prepared(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        model = create(loader, vllm_config, model_config, prefix)
+        prepare(model, vllm_config, model_config)
+        return model
+
+    BaseModelLoader.create_model = create_prepared
+
+
+def clear_deep_stack_in_graphs(model: Any) -> None:
+    """Make Qwen3-VL zero its buffers of image features after every pass, and so in every graph.
+
+    It does that only when a flag on the host says that they were filled. A graph is captured
+    without the flag, so one request's image would be added to the tokens of later steps. This can
+    go when vLLM clears the buffers outside the forward pass.
+    """
+    if (clear := getattr(model, "_clear_deepstack_input_embeds", None)) is None:
+        return
+
+    def always_clear(num_tokens: int) -> None:
+        model.deepstack_input_embeds_num_tokens = num_tokens
+        clear(num_tokens)
+
+    model._clear_deepstack_input_embeds = always_clear
+
+
+@cache
 def finalize_before_torch_npu_exits() -> None:
     """Shut an engine down at exit while the NPU is still open.
 

@@ -36,6 +36,7 @@ class Setup:
 
 class Engine:
     host_class = host.Host
+    models_class = Models
 
     def __init__(self, setup, device, folder, log):
         self.setup, self.device, self.log = setup, device, log
@@ -78,7 +79,7 @@ class Engine:
     def start(self):
         prepared = self._process.submit(host.prepare, self.log, self.device.environment)
         samples_drafts = self.setup.speculation.get("draft_sample_method") == "probabilistic"
-        self.models = Models(self.setup.recipe, samples_drafts)
+        self.models = self.models_class(self.setup.recipe, samples_drafts)
         self.models.save(self._folder)
         prepared.result()
         if self.device.simulated:

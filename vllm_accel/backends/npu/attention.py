@@ -118,10 +118,12 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        if alibi_slopes is not None or logits_soft_cap or attn_type != AttentionType.DECODER:
+        plain = alibi_slopes is None and sinks is None and not logits_soft_cap
+        if not plain or attn_type != AttentionType.DECODER:
             raise AccelError(
-                "The NPU has only causal attention, without ALiBi or a soft cap on its logits. "
+                "The NPU has only causal attention, without ALiBi, sinks or a soft cap. "
                 "Serve this model on another device."
             )
         self.num_heads = num_heads

@@ -33,7 +33,7 @@ class NpuBackend(DeviceBackend):
 
     def set_up_process(self) -> None:
         # vLLM's layers need a resolved platform, which in turn needs this module.
-        from vllm_accel.backends.npu import experts, layers  # noqa: F401
+        from vllm_accel.backends.npu import experts, layers, model_setup  # noqa: F401
 
         # torch_npu reads these as it opens the device. The first gives each device's threads
         # their own share of the cores, unless the process is already bound to some.
@@ -43,6 +43,7 @@ class NpuBackend(DeviceBackend):
         npu_compat.copy_instead_of_uva()
         npu_compat.weak_refs_from_torch_npu()
         npu_compat.keys_before_values()
+        npu_compat.before_weights_load(model_setup.prepare_model)
         npu_compat.finalize_before_torch_npu_exits()
         npu_compat.fuse_transformers_rotary(layers.rotate_query_and_key)
         npu_compat.fuse_transformers_add_norm()

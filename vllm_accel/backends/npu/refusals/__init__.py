@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_accel.backends.npu.refusals import models, settings
+from vllm_accel.backends.npu.refusals.families import warn_of_untested
 from vllm_accel.backends.npu.refusals.models import DTYPES, HEAD_SIZES
 from vllm_accel.backends.npu.refusals.settings import BLOCK_SIZE, refused_variables
 from vllm_accel.errors import AccelError
@@ -20,3 +21,4 @@ def check_supported(config: "VllmConfig") -> None:
     for refusal in REFUSALS:
         if found := refusal.find(config):
             raise AccelError(refusal.message(found))
+    warn_of_untested(config)

@@ -1,6 +1,5 @@
 """The models and checkpoints that the NPU cannot serve."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_accel.backends.npu import weight_limits
@@ -15,46 +14,37 @@ from vllm_accel.backends.npu.refusals.base import (
 )
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import ModelConfig
 
-# The only hybrids, and the only models with a vision tower.
-QWEN3_5 = (
-    "Qwen3_5ForCausalLM",
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForCausalLM",
-    "Qwen3_5MoeForConditionalGeneration",
-)
-QWEN3_5_HEADS = ("Qwen3_5MTP", "Qwen3_5MoeMTP")
-# MiMo is a Qwen2 with a multi-token prediction head.
-ARCHITECTURES = (
-    "LlamaForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-    "MiMoForCausalLM",
-    *QWEN3_5,
-)
-DRAFT_ARCHITECTURES = (
-    "EagleLlamaForCausalLM",
-    "Eagle3LlamaForCausalLM",
-    "LlamaForCausalLMEagle3",
-    "Eagle3Qwen3ForCausalLM",
-    "MiMoMTPModel",
-    *QWEN3_5_HEADS,
-)
 DTYPES = ("bfloat16", "float16")
 HEAD_SIZES = (64, 128, 256)
 MAX_HEADS_PER_KV_HEAD = 64  # from the page of `npu_fused_infer_attention_score`
+# Keys of `config.json` that ask for attention which the NPU lacks.
+_ATTENTION_KEYS = {
+    "attn_logit_softcapping": "a soft cap",
+    "attention_chunk_size": "chunked attention",
+    "num_kv_shared_layers": "layers that share a KV cache",
+    "index_topk": "sparse attention",
+}
 
 
-def _other_family(model: "ModelConfig") -> str:
-    known = DRAFT_ARCHITECTURES if model.runner_type == "draft" else ARCHITECTURES
-    return unless(any(name in known for name in model.architectures), join(model.architectures))
+def _other_attention(model: "ModelConfig") -> str:
+    text = model.hf_text_config
+    sparse = any("sparse" in kind for kind in getattr(text, "layer_types", None) or ())
+    return join(
+        [
+            *(getattr(text, key, None) and need for key, need in _ATTENTION_KEYS.items()),
+            sparse and "sparse attention",
+            text.model_type == "gpt_oss" and "sinks",
+            model.uses_alibi and "ALiBi",
+            model.is_encoder_decoder and "cross-attention",
+        ]
+    )
 
 
-def _unless_qwen3_5(has: Callable[["ModelConfig"], bool]) -> Callable[["VllmConfig"], str]:
-    known = {*QWEN3_5, *QWEN3_5_HEADS}
-    return in_models(lambda m: has(m) and known.isdisjoint(m.architectures) and m.architectures[0])
+def _other_recurrence(model: "ModelConfig") -> str:
+    delta_net = hasattr(model.hf_text_config, "linear_num_value_heads")
+    return unless(delta_net or not (model.is_hybrid or model.is_attention_free), model.architecture)
 
 
 def _other_dtype(model: "ModelConfig") -> str:
@@ -87,32 +77,25 @@ def _ignored_windows(model: "ModelConfig") -> str:
     )
 
 
-_DENSE = "Serve a Llama, Qwen2, Qwen3, Qwen3-MoE or MiMo text model, or Qwen3.5."
+_ELSEWHERE = "Serve this model on another device."
 
 REFUSALS = (
+    Refusal("recurrent layers other than Gated DeltaNet", in_models(_other_recurrence), _ELSEWHERE),
+    Refusal("this kind of attention", in_models(_other_attention), _ELSEWHERE),
     Refusal(
-        "hybrid and recurrent models other than Qwen3.5",
-        _unless_qwen3_5(lambda m: m.is_hybrid or m.is_attention_free),
-        _DENSE,
+        "latent attention",
+        in_models(lambda m: m.is_deepseek_mla and m.architectures[0]),
+        _ELSEWHERE,
     ),
     Refusal(
-        "latent attention", in_models(lambda m: m.is_deepseek_mla and m.architectures[0]), _DENSE
-    ),
-    Refusal(
-        "multimodal models other than Qwen3.5",
-        _unless_qwen3_5(lambda m: m.is_multimodal_model),
-        _DENSE,
+        "two-way attention over images",
+        in_models(lambda m: m.is_mm_prefix_lm and m.architectures[0]),
+        "Pass --language-model-only to serve its text model.",
     ),
     Refusal(
         "pooling",
         in_models(lambda m: m.runner_type == "pooling" and m.architectures[0]),
         "Serve a model that generates text, without --runner pooling or --convert.",
-    ),
-    Refusal(
-        "this model family",
-        in_models(_other_family),
-        f"{_DENSE} A draft head must be Llama-shaped EAGLE or EAGLE-3, Qwen3 EAGLE-3, or the "
-        "model's own MTP head.",
     ),
     Refusal(
         "quantisation",
@@ -136,7 +119,7 @@ REFUSALS = (
     Refusal(
         "experts through Transformers",
         in_models(lambda m: m.is_moe and m.using_transformers_backend() and m.architectures[0]),
-        "Leave out --model-impl transformers.",
+        "Leave out --model-impl transformers, or serve a model that vLLM has its own code for.",
     ),
     Refusal(
         "other kernels or balancing for experts",
