@@ -164,6 +164,14 @@ def test_a_refusal_costs_one_cell_and_a_crash_one_engine(bench):
     assert "ours-k5 broke the schema" in (bench.output / "results.md").read_text()
 
 
+def test_a_brief_side_runs_the_first_workload_only(bench):
+    flags = ["--sides=*-k3", "--workloads=greedy,penalty", "--loads=1", "--brief=stock-*"]
+    assert bench.start("llama-1b", *flags, "--requests=1", "--max-engines=2").wait() == 0
+    found = {name: [cell.workload for cell in s.cells] for name, s in bench.sides().items()}
+    assert found == {"stock-k3": ["greedy"], "ours-k3": ["greedy", "penalty"]}
+    assert "not been measured" not in (bench.output / "results.md").read_text()
+
+
 def test_cells_after_the_time_limit_are_left_out(bench):
     assert bench.start("llama-1b", "--sides=ours-k3", "--time-limit=0.05").wait() == 0
     assert not bench.sides()["ours-k3"].cells

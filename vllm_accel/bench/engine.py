@@ -57,6 +57,7 @@ class Engine(ABC):
             variant=side.variant,
             drafter=side.has_drafter,
             base=side.base,
+            brief=side.brief,
             log=log.name,
         )
         self._group: ProcessGroup | None = None
@@ -85,7 +86,7 @@ class Engine(ABC):
     def _accel_report(self) -> dict[str, Any]: ...
 
     def warm_up(self) -> None:
-        for case in self.side.suite.cases:
+        for case in self.side.cases:
             # A case that is refused now is refused again in its turn, and reported then.
             with suppress(CellFailure):
                 self._warm_up(case)
@@ -175,7 +176,10 @@ class Engine(ABC):
 
 def _counts(report: dict[str, Any]) -> dict[str, Counter[str]]:
     """Steps by the way that they went, by fallback reason, and by depth."""
-    steps = {role: sum(report["steps"].get(role, {}).values()) for role in ("round", "target")}
+    rounds, passes = (report["steps"].get(role, {}) for role in ("round", "target"))
+    # A piecewise round leaves its graphs for vLLM's sampler, so it counts with the rest.
+    whole = rounds.get("full", 0)
+    steps = {"round": whole, "other": sum(rounds.values()) - whole + sum(passes.values())}
     return {
         "steps": Counter(steps),
         "fallbacks": Counter(report["fallbacks"]),

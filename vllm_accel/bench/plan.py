@@ -243,4 +243,6 @@ def _select(sides: list[Side], args: argparse.Namespace) -> list[Side]:
     swinging = matching(args.swing) & wanted & able
     if args.swing and not swinging:
         raise AccelError("--swing needs a side that runs, of a shape with two loads or more.")
-    return [replace(s, swings=s.label in swinging) for s in sides if s.label in wanted]
+    brief = matching(args.brief)
+    chosen = [side for side in sides if side.label in wanted]
+    return [replace(s, swings=s.label in swinging, brief=s.label in brief) for s in chosen]

@@ -91,6 +91,8 @@ class SideResult(BaseModel):
     drafter: bool = True
     # The side that this one was made from with --new-side.
     base: str | None = None
+    # It was to run the first workload only.
+    brief: bool = False
     wave: int | None = None
     command: list[str] = []
     # The variables that were added to the caller's.

@@ -217,4 +217,8 @@ class Session:
 
 
 def _working(engines: Sequence[Engine], case: Case | None = None) -> list[Engine]:
-    return [e for e in engines if e.result.error is None and str(case) not in e.result.cell_errors]
+    """The engines that are alive, and that still have `case` to measure."""
+    alive = [engine for engine in engines if engine.result.error is None]
+    if case is None:
+        return alive
+    return [e for e in alive if case in e.side.cases and str(case) not in e.result.cell_errors]

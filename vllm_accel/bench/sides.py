@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from vllm_accel.bench.memory import GIB
 from vllm_accel.bench.suites import BLOCK_METHODS, NO_DRAFTER, PROMPT_TOKENS, Suite
-from vllm_accel.bench.workloads import HISTORY
+from vllm_accel.bench.workloads import HISTORY, Case
 from vllm_accel.config.options import CEILING, HYBRID_CEILING
 
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
@@ -48,6 +48,13 @@ class Side:
     memory_bytes: int = 0
     # Also measure it under a load that swings.
     swings: bool = False
+    # Measure it under the first workload only.
+    brief: bool = False
+
+    @property
+    def cases(self) -> list[Case]:
+        cases = self.suite.cases
+        return [case for case in cases if not self.brief or case.workload == cases[0].workload]
 
     @property
     def name(self) -> str:

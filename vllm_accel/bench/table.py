@@ -64,9 +64,10 @@ def _suite(run: Run, suite: SuiteResult) -> Iterator[str]:
 
 def _problems(run: Run, suite: SuiteResult, side: SideResult) -> Iterator[str]:
     name = _text(side.name)
+    cases = [c for c in suite.cases if not side.brief or c.workload == suite.cases[0].workload]
     if side.error:
         yield f"**{name} failed.** {_text(side.error)} (logs/{_text(side.log)})"
-    elif len(side.cells) + len(side.cell_errors) < len(suite.cases):
+    elif len(side.cells) + len(side.cell_errors) < len(cases):
         yield f"**{name} has not been measured in every cell.**"
     for case, error in side.cell_errors.items():
         yield f"**{name} failed for {case}.** {_text(error)}"

@@ -80,6 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(WORKLOADS)}; NAME@N runs one at load N only (sampled)",
         **many,
     )
+    add("--brief", metavar="GLOB,..", help="these sides run the first workload only", **patterns)
     add("--requests", type=_count, default=8, metavar="N", help="a turn measures N × √load (8)")
     add(
         "--sampling",
