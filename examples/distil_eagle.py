@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 
 OPENINGS = (
     *("Write", "Write a Python function", "Write a short story", "Compose an email", "Imagine"),
@@ -27,6 +27,25 @@ OPENINGS = (
 STEPS, LENGTH = 3, 512
 CHATS_VERSION = 1
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def check_target(target: str) -> None:
+    """`Head` is a plain Llama layer, and gets a copy of the target's configuration."""
+    config = AutoConfig.from_pretrained(target)
+    if config.model_type != "llama":
+        fault = f"is a {config.model_type} model"
+    elif config.head_dim * config.num_attention_heads != config.hidden_size:
+        fault = "has attention of another width than its hidden states"
+    elif config.attention_bias or config.mlp_bias:
+        fault = "has biases"
+    elif config.rope_parameters["rope_type"] != "default":
+        fault = "scales its rotary positions"
+    else:
+        return
+    raise SystemExit(
+        f"{target} {fault}, and this script trains only for plain Llama models. Use the "
+        "speculators library: https://github.com/vllm-project/speculators"
+    )
 
 
 def sample(target: str, chats: Path, batch: int, rounds: int) -> None:
@@ -165,6 +184,7 @@ def main() -> None:
     trainer.add_argument("out", type=Path, help="the head's folder")
     trainer.add_argument("--seconds", type=float, default=300)
     args = vars(parser.parse_args())
+    check_target(args["target"])
     args.pop("function")(**args)
 
 

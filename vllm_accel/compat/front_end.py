@@ -44,8 +44,56 @@ def check_flag_first(parser: Any, flag: str, check: Callable[[str], None]) -> No
 
 
 @cache
-def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
-    """Let `resolve` rewrite the user's speculative settings before vLLM reads them.
+def read_config_after_equals() -> None:
+    """Let `--config=FILE` mean `--config FILE`.
+
+    vLLM's parser accepts it and never opens the file. This can go when it looks for both forms.
+    """
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parse = FlexibleArgumentParser.parse_args
+
+    def parse_split(parser: Any, args: list[str] | None = None, namespace: Any = None) -> Any:
+        split: list[str] = []
+        for argument in sys.argv[1:] if args is None else args:
+            split += argument.split("=", 1) if argument.startswith("--config=") else [argument]
+        return parse(parser, split, namespace)
+
+    FlexibleArgumentParser.parse_args = parse_split
+
+
+class SpeculatorsSettings(dict[str, Any]):
+    """The user's speculative settings, when the model to serve was a speculators checkpoint."""
+
+    # The method, the drafter and the depth that the checkpoint asks for.
+    implied: dict[str, Any]
+
+
+@cache
+def keep_settings_beside_speculators() -> None:
+    """Keep the user's speculative settings apart from those of a speculators checkpoint.
+
+    vLLM merges the two and overwrites the user's method, `none` and `auto` included. This can go
+    when a method that the user names wins.
+    """
+    from vllm.engine import arg_utils
+
+    override = arg_utils.maybe_override_with_speculators
+
+    def override_apart(*, vllm_speculative_config: Any, **kwargs: Any) -> tuple[str, Any, Any]:
+        model, tokenizer, implied = override(**kwargs)
+        if implied is None or not isinstance(vllm_speculative_config, dict | None):
+            return model, tokenizer, vllm_speculative_config
+        settings = SpeculatorsSettings(vllm_speculative_config or {})
+        settings.implied = implied
+        return model, tokenizer, settings
+
+    arg_utils.maybe_override_with_speculators = override_apart
+
+
+@cache
+def build_speculation_with(build: Callable[..., Any]) -> None:
+    """Let `build` rewrite the user's speculative settings, and call vLLM's constructor on them.
 
     vLLM's method registry can neither supply a default when the user gave nothing, nor accept
     settings of ours, and every platform hook runs after the settings were checked. This can go
@@ -55,16 +103,38 @@ def resolve_speculation_first(resolve: Callable[..., Any]) -> None:
 
     create = EngineArgs.create_speculative_config
 
-    def create_resolved(args: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
-        resolved = copy(args)  # the same arguments may be turned into a config again
-        resolved.speculative_config, options = resolve(
-            args, target_model_config, target_parallel_config
-        )
-        resolved.spec_method = resolved.spec_model = resolved.spec_tokens = None
-        args.additional_config = options.added_to(args.additional_config)
-        return create(resolved, target_model_config, target_parallel_config)
+    def create_ours(args: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
+        def create_stock(settings: dict[str, Any]) -> Any:
+            resolved = copy(args)  # the same arguments may be turned into a config again
+            resolved.speculative_config = settings
+            resolved.spec_method = resolved.spec_model = resolved.spec_tokens = None
+            return create(resolved, target_model_config, target_parallel_config)
 
-    EngineArgs.create_speculative_config = create_resolved
+        config, options = build(args, target_model_config, target_parallel_config, create_stock)
+        args.additional_config = options.added_to(args.additional_config)
+        return config
+
+    EngineArgs.create_speculative_config = create_ours
+
+
+@cache
+def allow_beam_allowlists(worker_class: str) -> None:
+    """Serve beam search with `allowed_token_ids` beside a drafter.
+
+    vLLM refuses it, but each step of a beam is a request for one token, which has no drafts, and
+    the rejection sampler returns its logprobs. This can go when vLLM drops the refusal.
+    """
+    from vllm.sampling_params import BeamSearchParams
+
+    configure = BeamSearchParams.configure_logprobs
+
+    def configure_without_drafter(params: Any, sampling_params: Any, config: Any) -> None:
+        if config.parallel_config.worker_cls == worker_class:
+            config = copy(config)
+            config.speculative_config = None
+        configure(params, sampling_params, config)
+
+    BeamSearchParams.configure_logprobs = configure_without_drafter
 
 
 @cache

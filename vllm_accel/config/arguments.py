@@ -10,7 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
 from vllm_accel.config import vllm_ascend
-from vllm_accel.config.auto import TURN_OFF, given_settings
+from vllm_accel.config.auto import TURN_OFF, WARMUP_EXTRA_TOKENS, given_settings
 from vllm_accel.config.options import (
     ADDITIONAL,
     SPECULATION,
@@ -100,10 +100,18 @@ def check_compilation_flag(text: str) -> None:
 def check_depth(config: VllmConfig) -> None:
     """This waits for the drafter's configuration, which decides whose speculator will run."""
     speculation = config.speculative_config
-    if speculation is None or config.num_speculative_tokens <= MAX_DEPTH:
+    if speculation is None:
         return
-    if speculation.speculator_config.speculator_class in REPLACED_SPECULATORS:
+    replaced = speculation.speculator_config.speculator_class in REPLACED_SPECULATORS
+    if replaced and config.num_speculative_tokens > MAX_DEPTH:
         raise AccelError(
             f"num_speculative_tokens is {config.num_speculative_tokens}, and an EAGLE or MTP head "
             f"drafts at most {MAX_DEPTH}. Set it to {MAX_DEPTH} or less."
+        )
+    needed = config.num_speculative_tokens + WARMUP_EXTRA_TOKENS
+    needed += speculation.max_num_new_slots_for_drafting
+    if (budget := config.scheduler_config.max_num_batched_tokens) < needed:
+        raise AccelError(
+            f"A depth of {config.num_speculative_tokens} needs steps of {needed} tokens, and "
+            f"--max-num-batched-tokens is {budget}. Raise that, or lower num_speculative_tokens."
         )

@@ -1,12 +1,16 @@
-"""Turns `method: auto`, `method: none` or silence into settings that vLLM knows."""
+"""Turns `method: auto` and `method: none` into settings that vLLM knows."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from vllm.config import ModelConfig, ParallelConfig
+from vllm.config.speculative import SpeculativeMethod
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_accel.config.checkpoints import bundles_mtp, declares_mtp, recognise_head
+from vllm_accel.compat.front_end import SpeculatorsSettings
+from vllm_accel.config.capacity import estimate_capacity, has_delta_net
+from vllm_accel.config.checkpoints import declares_mtp, recognise_head
+from vllm_accel.config.default import target_weights
 from vllm_accel.config.options import (
     CEILING,
     HYBRID_CEILING,
@@ -18,10 +22,12 @@ from vllm_accel.config.options import (
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
 
-LOCKSTEP_DEPTH = 3
+FIXED_DEPTH = 3
 TURN_OFF = """--speculative-config '{"method": "none"}'"""
 # Each of these decides how many drafts a step has, as `auto` does.
 RIVAL_SETTINGS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
+# vLLM warms up with a prompt that is one token longer than a decode step of depth + 1.
+WARMUP_EXTRA_TOKENS = 2
 
 
 def resolve_speculation(
@@ -29,8 +35,7 @@ def resolve_speculation(
 ) -> tuple[dict[str, Any] | None, SpeculationOptions]:
     """vLLM's speculative settings, with the --spec-* flags folded in, and our own."""
     settings = given_settings(args)
-    by_default = not settings and _drafts_by_default(args, target, parallel)
-    if by_default or (settings and not settings.get("method") and not settings.get("model")):
+    if settings and not any(settings.get(key) for key in ("method", "model", "subfolder")):
         settings["method"] = "auto"
     if settings.get("method") == "none" or not settings:
         return None, SpeculationOptions.parse({}, args.additional_config)
@@ -51,25 +56,25 @@ def resolve_speculation(
             "and num_speculative_tokens."
         )
     settings["method"] = _method(settings, target)
-    ceiling = settings.get("num_speculative_tokens")
-    if ceiling is None:
-        ceiling = HYBRID_CEILING if target.is_hybrid else CEILING
-    lockstep = parallel.data_parallel_size > 1 and target.is_moe
-    if lockstep:
-        ceiling = min(ceiling, LOCKSTEP_DEPTH)
-        logger.warning(
-            "vllm_accel: the depth is fixed at %d: data-parallel ranks of an MoE model step "
-            "together, and their schedulers cannot agree on one.",
-            ceiling,
+    ceiling = settings.get("num_speculative_tokens") or _ceiling(args, target, parallel)
+    if ceiling > (room := depth_room(args, target)) >= 1:
+        logger.info(
+            "vllm_accel: the ceiling is %d drafts, as --max-num-batched-tokens or "
+            "--max-model-len has room for no more.",
+            room,
         )
+        ceiling = room
+    if reason := _fixed_depth_reason(target, parallel):
+        ceiling = min(ceiling, FIXED_DEPTH)
+        logger.warning("vllm_accel: the depth is fixed at %d: %s.", ceiling, reason)
     settings["num_speculative_tokens"] = ceiling
-    if by_default:
-        _announce_default(target, ceiling)
-    return settings, replace(options, auto_depth=not lockstep)
+    return settings, replace(options, auto_depth=reason is None)
 
 
 def given_settings(args: EngineArgs) -> dict[str, Any]:
-    settings = with_underscores(args.speculative_config or {})
+    """What the user wrote, on top of what a checkpoint in the speculators format implies."""
+    given = args.speculative_config
+    settings = with_underscores(given or {})
     for flag, key, value in (
         ("--spec-method", "method", args.spec_method),
         ("--spec-model", "model", args.spec_model),
@@ -79,7 +84,49 @@ def given_settings(args: EngineArgs) -> dict[str, Any]:
             raise AccelError(f"{flag} and {key} in --speculative-config say the same. Drop one.")
         if value is not None:
             settings[key] = value
-    return settings
+    if not isinstance(given, SpeculatorsSettings):
+        return settings
+    method, implied = settings.get("method"), given.implied["method"]
+    if method != implied and method in get_args(SpeculativeMethod):
+        raise AccelError(
+            f"{given.implied['model']!r} is a speculators checkpoint for {implied!r}, not "
+            f"{method!r}. Leave the method out, or use 'auto' or 'none'."
+        )
+    # The checkpoint's depth is its maker's guess at the best fixed one, so it is no ceiling.
+    return ({"model": given.implied["model"]} if method == "auto" else given.implied) | settings
+
+
+def depth_room(args: EngineArgs, target: ModelConfig) -> int:
+    """The most drafts that a step's token budget and the longest request have room for."""
+    tokens = min(args.max_num_batched_tokens or target.max_model_len, target.max_model_len)
+    return int(tokens) - WARMUP_EXTRA_TOKENS
+
+
+def _ceiling(args: EngineArgs, target: ModelConfig, parallel: ParallelConfig) -> int:
+    if not target.is_hybrid:
+        return CEILING
+    capacity = estimate_capacity(args, target, parallel, target_weights(target))
+    if capacity is None:
+        return HYBRID_CEILING
+    ceiling = max(1, capacity.ceiling(HYBRID_CEILING))
+    logger.info(
+        "vllm_accel: the ceiling is %d drafts, chosen from the memory: %s. To draft deeper, "
+        "lower --max-num-seqs or set num_speculative_tokens.",
+        ceiling,
+        capacity.describe(ceiling),
+    )
+    return ceiling
+
+
+def _fixed_depth_reason(target: ModelConfig, parallel: ParallelConfig) -> str | None:
+    # A scheduler's choice rests on its own clock, so two of them would disagree and hang.
+    if parallel.data_parallel_size > 1 and target.is_moe:
+        return "data-parallel ranks of an MoE model step together, and each has its own scheduler"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        return "ranks under an external launcher step together, and each has its own scheduler"
+    if (target.is_hybrid or target.is_attention_free) and not has_delta_net(target):
+        return "vLLM captures this model's recurrent layers at one depth only"
+    return None
 
 
 def _method(settings: dict[str, Any], target: ModelConfig) -> str:
@@ -90,41 +137,4 @@ def _method(settings: dict[str, Any], target: ModelConfig) -> str:
     raise AccelError(
         f"method 'auto' needs a drafter, and {target.model!r} has no single-module MTP head. Add "
         '"model": an EAGLE or EAGLE-3 checkpoint to --speculative-config.'
-    )
-
-
-def _drafts_by_default(args: EngineArgs, target: ModelConfig, parallel: ParallelConfig) -> bool:
-    if target.runner_type != "generate" or not bundles_mtp(target):
-        return False
-    # A default must never turn a working command line into an error.
-    conflicts = {
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1 and target.is_moe,
-        "context parallelism": parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1,
-        "LoRA": args.enable_lora,
-        "a KV connector": args.kv_transfer_config is not None,
-        "custom logits processors": bool(target.logits_processors),
-        "a custom scheduler": args.scheduler_cls is not None,
-        "trace replay": target.enable_trace_replay,
-        "watermarking": args.watermark_config is not None,
-    }
-    conflict = next((name for name, holds in conflicts.items() if holds), None)
-    if conflict:
-        logger.info(
-            "vllm_accel: this checkpoint's MTP head is not used by default with %s.", conflict
-        )
-    return conflict is None
-
-
-def _announce_default(target: ModelConfig, ceiling: int) -> None:
-    cost = "one more layer of KV cache"
-    if target.is_hybrid:
-        cost += f" and {ceiling + 1} recurrent states a request in place of 1"
-    logger.info(
-        "vllm_accel: this checkpoint bundles an MTP head, so speculation is on (method auto, up "
-        "to %d drafts). It costs %s. Turn it off with %s.",
-        ceiling,
-        cost,
-        TURN_OFF,
     )

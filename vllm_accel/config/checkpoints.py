@@ -1,39 +1,30 @@
 """Recognises a drafter from its checkpoint, without loading weights."""
 
 from copy import deepcopy
-from typing import get_args
+from typing import Any, get_args
 
 from transformers import PreTrainedConfig
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.speculative import MTPModelTypes
-from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.model_executor.models import registry
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_accel.config.heads import head_method
+from vllm_accel.config.weights import read_weights
 from vllm_accel.errors import AccelError
 
-# The model types that draft without being asked. Others must ask for `auto`: vLLM refuses
-# the MTP heads of some, and a default must not fail a command that works.
-DEFAULT_FAMILIES = ("qwen3_5", "qwen3_next")
 
-
-def _as_mtp(config: PreTrainedConfig) -> PreTrainedConfig | None:
-    """The configuration of the MTP head that vLLM would build from `config`."""
-    head = SpeculativeConfig.hf_config_override(deepcopy(config))
-    return head if head.model_type in get_args(MTPModelTypes) else None
+def mtp_config(target: ModelConfig) -> PreTrainedConfig | None:
+    """The configuration of the MTP drafter that vLLM would build from the target's."""
+    if not target.hf_config.architectures:
+        return None
+    drafter = SpeculativeConfig.hf_config_override(deepcopy(target.hf_config))
+    return drafter if drafter.model_type in get_args(MTPModelTypes) else None
 
 
 def declares_mtp(target: ModelConfig) -> bool:
-    """Whether the target's family has an MTP head of one module, which drafts at any depth."""
-    head = _as_mtp(target.hf_config) if target.hf_config.architectures else None
-    return head is not None and getattr(head, "n_predict", None) == 1
-
-
-def bundles_mtp(target: ModelConfig) -> bool:
-    """Whether a default family's head is in the weights too: fine-tunes often drop it."""
-    if not target.hf_config.model_type.startswith(DEFAULT_FAMILIES) or not declares_mtp(target):
-        return False
-    names = get_safetensors_params_metadata(target.model, revision=target.revision)
-    return any("mtp" in name for name in names)
+    """Whether the target's family has an MTP drafter of one module, which drafts at any depth."""
+    return getattr(mtp_config(target), "n_predict", None) == 1
 
 
 def recognise_head(model: str, revision: str | None) -> str:
@@ -45,9 +36,22 @@ def recognise_head(model: str, revision: str | None) -> str:
             f"The drafter {model!r} is no folder or Hub model with a readable config.json "
             f'({str(error).splitlines()[0]}). Check "model" in --speculative-config.'
         ) from error
-    if method := head_method(config, get_safetensors_params_metadata(model, revision=revision)):
+    names = read_weights(model, revision).tensors
+    if method := _declared_method(config) or head_method(config, names):
         return method
     raise AccelError(
-        f"method 'auto' found no EAGLE, EAGLE-3 or MTP head in {model!r}. Check the path, or name "
-        "the method and num_speculative_tokens in --speculative-config."
+        f"method 'auto' found no EAGLE, EAGLE-3, MTP, DFlash or DSpark drafter in {model!r}. Check "
+        "the path, or name the method and num_speculative_tokens in --speculative-config."
     )
+
+
+def _declared_method(config: dict[str, Any]) -> str | None:
+    """vLLM's classes of block drafters name their method, which vLLM then insists on."""
+    if "speculators_model_type" in config:  # vLLM replaces this format's architectures
+        return None
+    for name in config.get("architectures") or ():
+        if name in registry._SPECULATIVE_DECODING_MODELS:
+            declared = registry.ModelRegistry.models[name].inspect_model_cls()
+            if declared.speculator_config_class:
+                return resolve_obj_by_qualname(declared.speculator_config_class).base_method
+    return None

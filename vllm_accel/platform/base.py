@@ -29,22 +29,37 @@ class AccelPlatform(Platform):
         raise NotImplementedError
 
     @classmethod
+    def device_memory_bytes(cls) -> int:
+        """Of one device. The front end asks, and must not open the device for it."""
+        return int(cls.get_device_total_memory())
+
+    @classmethod
+    def limits_graphs(cls) -> bool:
+        return cls.device_backend().capabilities.max_graphs is not None
+
+    @classmethod
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
         # These modules need parts of vLLM that need a resolved platform.
+        from vllm_accel.compat import processes as processes_compat
         from vllm_accel.config.arguments import (
             COMPILATION,
             check_arguments,
             check_compilation_flag,
         )
-        from vllm_accel.config.auto import resolve_speculation
+        from vllm_accel.config.speculation import build_speculation
         from vllm_accel.observability.metrics import publish
 
         super().pre_register_and_update(parser)
         front_end_compat.check_arguments_first(check_arguments)
-        front_end_compat.resolve_speculation_first(resolve_speculation)
+        front_end_compat.keep_settings_beside_speculators()
+        front_end_compat.build_speculation_with(build_speculation)
+        front_end_compat.allow_beam_allowlists(WORKER_CLASS)
         front_end_compat.publish_with_log_stats(publish, WORKER_CLASS)
         front_end_compat.launch_engines_within(relay.receiving)
+        processes_compat.end_children_with_parent()
+        processes_compat.fail_when_the_engine_dies()
         if parser is not None:
+            front_end_compat.read_config_after_equals()
             add_device_flag(parser)
             front_end_compat.check_flag_first(parser, COMPILATION, check_compilation_flag)
             end_commands_with_one_line()
@@ -62,7 +77,19 @@ class AccelPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER_CLASS
         super().check_and_update_config(vllm_config)
+        _keep_drafter_in_sleep(vllm_config)
         check_graph_limit(vllm_config, cls.device_backend().max_graphs(vllm_config))
         if SpeculationOptions.of(vllm_config).auto_depth:
             scheduling = vllm_config.scheduler_config
             scheduling.scheduler_cls = SCHEDULER_CLASSES[bool(scheduling.async_scheduling)]
+
+
+def _keep_drafter_in_sleep(config: "VllmConfig") -> None:
+    """Level-2 sleep discards weights for a reload to bring back, and that loads only the target."""
+    model = config.model_config
+    if config.speculative_config is None or model is None or not model.enable_sleep_mode:
+        return
+    patterns = model.sleep_preserve_parameter_names
+    # Whoever names parts of the drafter sends the rest with each update.
+    if not any(pattern.startswith("draft.") for pattern in patterns):
+        model.sleep_preserve_parameter_names = [*patterns, "draft.*"]

@@ -1,0 +1,138 @@
+"""A bundled MTP drafter is on by default, unless that would break a command or cost much."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.config import posed_gpu
+from tests.config.checkpoints import LFS_POINTER, QWEN_9B, write
+from vllm_accel.config.capacity import GIB, MIB, SATURATING_REQUESTS, Capacity
+
+RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+SETTINGS = [
+    *(f"--max-num-batched-tokens={n} --max-num-seqs=1" for n in (1, 2, 3, 6, 7)),
+    *(f"--max-model-len={n}" for n in (1, 2, 3, 7, -1)),
+    "--max-num-seqs=1 --max-model-len=5",
+    "--max-num-scheduled-tokens=2",
+    "--no-enable-chunked-prefill --no-enable-prefix-caching",
+    "--kv-cache-memory-bytes=64M",
+    "--num-gpu-blocks-override=8",
+    "--gpu-memory-utilization=0.2",
+    "--kv-cache-dtype=fp8",
+    "--quantization=fp8",
+    "--block-size=32",
+    "--dtype=float16",
+    "--load-format=dummy",
+    "--load-format=sharded_state",
+    "--model-impl=transformers",
+    "--runner=pooling",
+    "-tp=2",
+    "-pp=2",
+    "-dp=2",
+    "-tp=8 -dcp=2",
+    "--distributed-executor-backend=external_launcher",
+    "--enforce-eager",
+    "-O0",
+    "-cc.cudagraph_mode=PIECEWISE",
+    "-cc.cudagraph_mode=FULL_DECODE_ONLY",
+    "--cudagraph-capture-sizes 1 2 4",
+    "--max-cudagraph-capture-size=2",
+    '-cc={"decode_cudagraph_capture_request_sizes":[1,1024]}',
+    "--no-async-scheduling",
+    "--scheduling-policy=priority",
+    "--kv-sharing-fast-prefill",
+    "--kv-offloading-size=1",
+    "--enable-lora",
+    "--enable-sleep-mode",
+    "--enable-prompt-embeds",
+    "--attention-backend=TRITON_ATTN",
+    '--hf-overrides={"max_position_embeddings":65536}',
+    '--watermark-config={"key":1}',
+    "--worker-cls=my.Worker",
+    "--scheduler-cls=my.Scheduler",
+]
+
+
+def check_default_takes_nothing(build, model, flags):
+    default = build(model, *flags, env=RANK)
+    plain = build(model, *flags, env=RANK, method="none")
+    if plain.error is None:
+        assert default.error is None, (flags, default.error)
+        for limit in ("max_model_len", "max_num_seqs"):
+            assert default.facts[limit] == plain.facts[limit], flags
+    return plain.error is None
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@given(st.lists(st.sampled_from(SETTINGS), min_size=1, max_size=3, unique=True))
+def test_what_builds_with_none_builds_with_no_flag(build, qwen, chosen):
+    check_default_takes_nothing(build, qwen, " ".join(chosen).split())
+
+
+@pytest.mark.extended
+def test_each_flag_that_builds_with_none_builds_without(build, posed, qwen):
+    lines = [*SETTINGS, *posed.submit(posed_gpu.switches).result()]
+    built = [line for line in lines if check_default_takes_nothing(build, qwen, line.split())]
+    assert len(built) > 0.7 * len(lines), set(lines) - set(built)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ceiling", "said"),
+    [
+        (["--max-num-seqs=64"], 5, "6 recurrent states of 49 MiB"),
+        ([], 2, "3 recurrent states"),
+        (["--gpu-memory-utilization=0.6"], 1, "2 recurrent states"),
+        (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 3, "about 64 requests"),
+        (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "up to 4 drafts"),
+    ],
+)
+def test_the_ceiling_follows_the_memory_and_is_announced(build, qwen, flags, ceiling, said):
+    built = build(qwen, *flags)
+    assert built.depths[-1:] == [ceiling], built.error or built.log
+    assert built.facts["options"].auto_depth
+    assert said in built.log and '{"method": "none"}' in built.log, built.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--enable-lora"], "with LoRA"),
+        (["--distributed-executor-backend=external_launcher"], "with an external launcher"),
+        (["--max-num-batched-tokens=2", "--max-num-seqs=1"], "so low a --max-num-batched-tokens"),
+        (["--kv-cache-memory-bytes=1200M"], "might not fit"),
+        (["--gpu-memory-utilization=0.3"], "with even one draft"),
+    ],
+)
+def test_the_default_stays_off_and_says_why(build, qwen, flags, reason):
+    built = build(qwen, *flags, env=RANK)
+    assert (built.error, built.method) == (None, None) and reason in built.log, built
+
+
+def test_none_turns_it_off(build, qwen):
+    assert build(qwen, method="none").depths == [0]
+
+
+def test_auto_on_little_memory_keeps_one_draft(build, qwen):
+    built = build(qwen, "--gpu-memory-utilization=0.3", method="auto")
+    assert built.depths == [0, 1] and "chosen from the memory" in built.log
+
+
+@pytest.mark.parametrize("pointer", [False, True])
+def test_without_the_tensors_there_is_no_default(build, tmp_path, pointer):
+    write(tmp_path, QWEN_9B, {"lm_head.weight": (1,)})
+    if pointer:
+        (tmp_path / "model.safetensors").write_text(LFS_POINTER)
+    built = build(tmp_path, "--load-format=dummy")
+    assert (built.error, built.method) == (None, None)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 200), st.integers(1, 200), st.integers(1, 2048), st.integers(8, 2**18))
+def test_a_ceiling_keeps_the_requests_that_throughput_needs(cache, state, seqs, length):
+    capacity = Capacity(cache * GIB, GIB, state * MIB, 2**15, 1.125, seqs, length)
+    ceiling, wanted = capacity.ceiling(5), min(capacity.requests(0), SATURATING_REQUESTS)
+    if ceiling:
+        assert capacity.requests(ceiling, length) >= 1
+        assert capacity.requests(ceiling) >= (wanted if ceiling > 1 else wanted / 2)
+    if ceiling < 5 and capacity.requests(ceiling + 1, length):
+        assert capacity.requests(ceiling + 1) < wanted

@@ -1,0 +1,98 @@
+"""Builds the speculative configuration: what the user asked for, or else our default."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from pydantic import ValidationError
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_accel.config import default
+from vllm_accel.config.auto import TURN_OFF, depth_room, given_settings, resolve_speculation
+from vllm_accel.config.capacity import estimate_capacity
+from vllm_accel.config.drafter_checks import check_drafter, check_names_a_drafter, drafter_weights
+from vllm_accel.config.options import CEILING, HYBRID_CEILING, SPECULATION, SpeculationOptions
+from vllm_accel.errors import AccelError
+from vllm_accel.logger import logger
+
+# vLLM's own constructor, from settings that it knows.
+Create = Callable[[dict[str, Any]], SpeculativeConfig]
+Built = tuple[SpeculativeConfig | None, SpeculationOptions]
+
+
+class _DefaultOff(Exception):
+    """Holds the reason, as the end of a sentence."""
+
+
+def build_speculation(
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, create: Create
+) -> Built:
+    if not given_settings(args) and default.bundles_mtp(target):
+        try:
+            return _build_default(args, target, parallel, create)
+        except _DefaultOff as reason:
+            logger.info(
+                "vllm_accel: this checkpoint's MTP drafter is not used by default %s. To ask for "
+                """it, add --speculative-config '{"method": "auto"}'.""",
+                reason,
+            )
+    return _build(args, target, parallel, create)
+
+
+def _build(
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, create: Create
+) -> Built:
+    settings, options = resolve_speculation(args, target, parallel)
+    if settings is None:
+        return None, options
+    check_names_a_drafter(settings, target)
+    weights = drafter_weights(settings, args, target)
+    try:
+        speculation = create(settings)
+    except (ValueError, OSError, NotImplementedError) as error:
+        cause = error.errors()[0] if isinstance(error, ValidationError) else {"msg": str(error)}
+        words = " ".join([*map(str, cause.get("loc", ())), *cause["msg"].split()])
+        # The list of every architecture that vLLM has would bury the cause.
+        words = words.removeprefix("Value error, ").partition(" Supported architectures")[0]
+        drafter = f" for the drafter {settings['model']!r}" if settings.get("model") else ""
+        raise AccelError(f"vLLM refuses {SPECULATION}{drafter}: {words}") from error
+    check_drafter(speculation, weights)
+    return speculation, options
+
+
+def _build_default(
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, create: Create
+) -> Built:
+    if conflict := default.conflict(args, target, parallel):
+        raise _DefaultOff(f"with {conflict}")
+    ceiling = min(HYBRID_CEILING if target.is_hybrid else CEILING, depth_room(args, target))
+    if ceiling < 1:
+        raise _DefaultOff("with so low a --max-num-batched-tokens or --max-model-len")
+    cost = "it takes one more layer of KV cache"
+    if capacity := estimate_capacity(args, target, parallel, default.target_weights(target)):
+        if not capacity.requests(1, target.max_model_len):
+            raise _DefaultOff("because a request of --max-model-len tokens might not fit beside it")
+        if not (ceiling := capacity.ceiling(ceiling)):
+            raise _DefaultOff(f"because with even one draft {capacity.describe(1)}")
+        cost = capacity.describe(ceiling)
+
+    asked = copy(args)
+    asked.speculative_config = {"method": "auto", "num_speculative_tokens": ceiling}
+    try:
+        speculation, options = _build(asked, target, parallel, create)
+    except AccelError as error:
+        raise _DefaultOff(f"({error})") from error
+    assert speculation is not None
+    if (speculation.speculator_config.max_model_len or target.max_model_len) < target.max_model_len:
+        raise _DefaultOff("because vLLM would lower --max-model-len to the drafter's")
+    logger.info(
+        "vllm_accel: this checkpoint bundles an MTP drafter, so speculation is on (method auto, "
+        "up to %d drafts): %s. A lower --max-num-seqs leaves memory for up to %d. Turn it off "
+        "with %s.",
+        ceiling,
+        cost,
+        HYBRID_CEILING,
+        TURN_OFF,
+    )
+    return speculation, options
