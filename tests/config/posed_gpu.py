@@ -1,4 +1,4 @@
-"""Builds `vllm serve`'s configuration in a process whose platform poses as ours on a GPU of 80 GiB."""
+"""Builds the configuration of `vllm serve` in a process that poses as having an 80 GiB GPU."""
 
 import logging
 import os

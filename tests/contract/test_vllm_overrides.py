@@ -46,6 +46,9 @@ OVERRIDES = {
         "compile_or_warm_up_model": "",
         "_maybe_activate_jit_monitor": "",
         "finish_weight_update": "",
+        "load_model": "load_dummy_weights",
+        "sleep": "level",
+        "wake_up": "tags",
     },
     RoleGraphManager: {
         "capture": "create_forward_fn progress_bar_desc stream",

@@ -10,12 +10,14 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.executor.abstract import SLEEP_TAGS
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_accel.backends.base import current_backend
+from vllm_accel.compat import drafters as drafters_compat
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.logger import logger
@@ -32,6 +34,9 @@ class AccelWorker(Worker):
         self.backend = current_backend()
         self.backend.set_up_process()
         super().__init__(*args, **kwargs)
+        # Some counts are on the device, and reading unmapped memory is a CUDA error.
+        self._sleeping_tags: set[str] = set()
+        self._report_before_sleep: dict[str, Any] = {}
 
     def init_device(self) -> None:
         if self.backend.capabilities.known_to_vllm:
@@ -71,6 +76,11 @@ class AccelWorker(Worker):
         from vllm_accel.worker.v2.model_runner import AccelModelRunner
 
         return AccelModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if self.speculative_config and self.speculative_config.method in ("eagle", "eagle3"):
+            drafters_compat.load_eagle_fc_bias()
+        super().load_model(load_dummy_weights=load_dummy_weights)
 
     def determine_available_memory(self) -> int:
         with shortage_explained("profiling the widest batch", self.backend.capabilities):
@@ -140,12 +150,25 @@ class AccelWorker(Worker):
         if self._weight_update_is_draft:  # vLLM tells the runner of the target's updates only
             self.model_runner.refresh_lean_drafter()
 
+    def sleep(self, level: int = 1) -> None:
+        if not self.vllm_config.is_mm_encoder_only:
+            self._report_before_sleep = self.accel_report()
+        self._sleeping_tags = set(SLEEP_TAGS)
+        super().sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        super().wake_up(tags)
+        self._sleeping_tags -= set(tags or SLEEP_TAGS)
+
     def accel_report(self) -> dict[str, Any]:
         """What ran from graphs and what did not. Call it through `collective_rpc`."""
+        if self._sleeping_tags:
+            return self._report_before_sleep
         report: dict[str, Any] = self.model_runner.report()
         return report
 
     def accel_metrics(self) -> tuple[int, list[Sample]]:
         """This engine's index and its new counts. Only the front end may call it."""
-        samples = [] if self.vllm_config.is_mm_encoder_only else self.model_runner.take_metrics()
+        idle = self._sleeping_tags or self.vllm_config.is_mm_encoder_only
+        samples = [] if idle else self.model_runner.take_metrics()
         return self.parallel_config.data_parallel_index, samples
