@@ -38,11 +38,13 @@ def acceptance_of_first_drafts(server):
 
 class TestEagleWithABias:
     @pytest.fixture(scope="class")
-    def models(self):
+    @classmethod
+    def models(cls):
         return Models(Recipe("llama", "eagle"))
 
     @pytest.fixture(scope="class")
-    def server(self, device, log, models, tmp_path_factory):
+    @classmethod
+    def server(cls, device, log, models, tmp_path_factory):
         models.save(folder := tmp_path_factory.mktemp("models"))
         # The same function as the kit's drafter: the bias undoes a shift of the embeddings.
         file, shift = folder / "head" / "model.safetensors", torch.full((128,), 4.0)
@@ -81,7 +83,8 @@ class TestEagleWithABias:
 
 class TestSpeculatorsWithTwoTaps:
     @pytest.fixture(scope="class")
-    def server(self, device, log, tmp_path_factory):
+    @classmethod
+    def server(cls, device, log, tmp_path_factory):
         folder = tmp_path_factory.mktemp("models")
         Models(Recipe("qwen3", "eagle3", draft_heads=4)).save(folder)
 
