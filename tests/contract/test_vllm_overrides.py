@@ -7,7 +7,7 @@ import pytest
 from vllm_accel.backends.npu.communicator import NpuCommunicator
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.platform.base import AccelPlatform
-from vllm_accel.scheduling.scheduler import AutoDepthScheduler
+from vllm_accel.scheduling.scheduler import AutoDepthScheduler, TreeScheduler
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
 from vllm_accel.worker.v2.round.capture import StageGraphManager
 from vllm_accel.worker.v2.round.output import RoundOutput
@@ -97,6 +97,7 @@ OVERRIDES = {
         "reduce_scatterv": "input_ dim sizes",
     },
     LeanLinearMethod: {"apply": "layer x bias"},
+    TreeScheduler: {"schedule": "throttle_prefills"},
     AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},
     RoundOutput: {"get_output": "", "get_kv_connector_output": ""},
 }

@@ -14,6 +14,7 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention import Attention
 
     from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
@@ -32,6 +33,8 @@ class Capabilities:
     no_memory_signs: tuple[str, ...] = ()
     # vLLM's own worker opens this device, pools its memory and profiles its graphs.
     known_to_vllm: bool = True
+    # Under `auto`, draft trees unless told not to. Set where their cost has been measured.
+    trees_by_default: bool = False
 
 
 class Lengths(NamedTuple):
@@ -45,6 +48,24 @@ class Lengths(NamedTuple):
 # prefill shares, and step s > 0 is the drafter's s-th decode. A call may wait for the
 # device to verify the last drafts, so ask as late as possible.
 LengthSource = Callable[[int], Lengths]
+
+
+class TreeMask(NamedTuple):
+    """A pass in which each request's last cached tokens are the nodes of a tree."""
+
+    seq_lens: "torch.Tensor"  # [rows], the nodes included
+    # [rows, nodes] int64. Bit j is set if a node sees node j, itself included.
+    ancestors: "torch.Tensor"
+    query_len: int  # The last nodes are this pass's tokens.
+    # For lengths on the host, which are kept for chains: a chain's pass `draft_step` has
+    # `chain_query_len` tokens in each row, and `extra_keys` fewer keys than this one.
+    draft_step: int
+    chain_query_len: int
+    extra_keys: int
+
+
+# Writes a layer's attention, given the layer, its queries, its block table and its output.
+TreeAttention = Callable[["Attention", "torch.Tensor", "torch.Tensor", "torch.Tensor"], None]
 
 
 class TopPSampler(Protocol):
@@ -111,6 +132,14 @@ class DeviceBackend(ABC):
     def can_capture_metadata(self, builder: object) -> bool:
         """Whether the round graph can drive this builder, as it is configured."""
         return type(builder) in self.round_attention_builders()
+
+    @abstractmethod
+    def tree_attention(self, mask: TreeMask) -> TreeAttention:
+        """The attention of one pass, for each of its layers."""
+
+    @abstractmethod
+    def tree_attention_unsupported_reason(self, layer: "Attention") -> str | None:
+        """What `layer` has that `tree_attention` does not cover."""
 
     def top_p_sampler(self) -> TopPSampler | None:
         """A faster way to draw than filtering the logits first, if the device has one."""

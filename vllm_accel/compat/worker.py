@@ -1,8 +1,8 @@
 """Patches of vLLM's worker and model runner, for any device."""
 
 import sys
-from collections.abc import Iterator, Set
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from vllm_accel.compat.patching import patched
@@ -64,6 +64,32 @@ def capturable_gdn_metadata() -> Iterator[None]:
         return torch.ones_like(mask, device=device)
 
     with patched(gdn_attn, "async_tensor_h2d", all_rows):
+        yield
+
+
+@contextmanager
+def attention_replaced(layers: Iterable[Any], attend: Callable[..., None]) -> Iterator[None]:
+    """Have each of `layers` call `attend(layer, query, block_table, output)`, for a capture.
+
+    vLLM's attention takes no tree mask. Its cache write is a separate operator, and stays. This
+    can go when attention metadata can carry a mask.
+    """
+
+    def forward(
+        layer: Any,
+        query: Any,
+        _key: Any,
+        _value: Any,
+        _cache: Any,
+        metadata: Any,
+        output: Any,
+        **_scales: Any,
+    ) -> None:
+        attend(layer, query, metadata.block_table, output)
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(patched(layer.impl, "forward", forward))
         yield
 
 

@@ -44,6 +44,7 @@ def resolve_speculation(
     settings = {key: value for key, value in settings.items() if key not in keys_of(SPECULATION)}
     if (depth := settings.get("num_speculative_tokens")) is not None:
         settings["num_speculative_tokens"] = int(float(depth))
+    _check_tree_nodes(options.tree_nodes, settings.get("num_speculative_tokens"), args)
     if not auto:
         return settings, options
 
@@ -57,6 +58,7 @@ def resolve_speculation(
         )
     settings["method"] = _method(settings, target)
     ceiling = settings.get("num_speculative_tokens") or _ceiling(args, target, parallel)
+    ceiling = min(ceiling, options.tree_nodes or ceiling)
     if ceiling > (room := depth_room(args, target)) >= 1:
         logger.info(
             "vllm_accel: the ceiling is %d drafts, as --max-num-batched-tokens or "
@@ -69,6 +71,16 @@ def resolve_speculation(
         logger.warning("vllm_accel: the depth is fixed at %d: %s.", ceiling, reason)
     settings["num_speculative_tokens"] = ceiling
     return settings, replace(options, auto_depth=reason is None)
+
+
+def _check_tree_nodes(nodes: int | None, depth: int | None, args: EngineArgs) -> None:
+    if nodes and depth and nodes < depth:
+        raise AccelError(
+            f"A tree of {nodes} nodes cannot be {depth} deep. Raise tree_nodes, lower "
+            'num_speculative_tokens, or set "tree_nodes": 0 for chains.'
+        )
+    if nodes and args.scheduler_cls is not None:
+        raise AccelError("tree_nodes needs its own scheduler. Remove it, or --scheduler-cls.")
 
 
 def given_settings(args: EngineArgs) -> dict[str, Any]:

@@ -20,6 +20,7 @@ class StepCounters:
         self._steps: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._fallbacks: Counter[str] = Counter()
         self._depths: Counter[int] = Counter()
+        self._trees: Counter[int] = Counter()
         self._host_waits = 0
         self._real_tokens = self._padded_tokens = 0
 
@@ -44,6 +45,11 @@ class StepCounters:
         if self._serving:
             self._depths[depth] += 1
 
+    def tree(self, nodes: int) -> None:
+        """Count a step that verified a tree of `nodes` drafts for each request."""
+        if self._serving:
+            self._trees[nodes] += 1
+
     def tokens(self, real: int, padded: int) -> None:
         """Count a pass of the target over `padded` rows, `real` of them the requests'."""
         if self._serving:
@@ -59,6 +65,7 @@ class StepCounters:
             "steps": {role: dict(modes) for role, modes in self._steps.items()},
             "fallbacks": dict(self._fallbacks),
             "depths": {str(depth): count for depth, count in sorted(self._depths.items())},
+            "trees": {str(nodes): count for nodes, count in sorted(self._trees.items())},
             "target_tokens": {
                 "real": self._real_tokens,
                 "padding": self._padded_tokens - self._real_tokens,

@@ -18,6 +18,7 @@ SERIES = {
     "fallbacks": ("Steps that the round graph did not take.", ("reason",)),
     "target_tokens": ("Token rows that the target ran, real or padding.", ("kind",)),
     "depth_steps": ("Steps, by the drafts made for each request.", ("depth",)),
+    "tree_steps": ("Steps that verified trees, by the nodes of each.", ("nodes",)),
     "drafts_verified": ("Drafts that were verified, with lookup on.", ("source",)),
     "drafts_accepted": ("Drafts that were accepted, with lookup on.", ("source",)),
     "host_waits": ("Waits of the host for exact sequence lengths.", ()),
@@ -34,6 +35,7 @@ def _totals(report: Mapping[str, Any]) -> Iterator[Sample]:
         "fallbacks": report["fallbacks"],
         "target_tokens": report["target_tokens"],
         "depth_steps": report["depths"],
+        "tree_steps": report["trees"],
     }
     for series, counts in by_one_label.items():
         for label, count in counts.items():

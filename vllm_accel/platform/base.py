@@ -17,10 +17,7 @@ if TYPE_CHECKING:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 WORKER_CLASS = "vllm_accel.worker.v2.worker.AccelWorker"
-SCHEDULER_CLASSES = {
-    False: "vllm_accel.scheduling.scheduler.AutoDepthScheduler",
-    True: "vllm_accel.scheduling.scheduler.AsyncAutoDepthScheduler",
-}
+SCHEDULERS = "vllm_accel.scheduling.scheduler"
 
 
 class AccelPlatform(Platform):
@@ -79,9 +76,12 @@ class AccelPlatform(Platform):
         super().check_and_update_config(vllm_config)
         _keep_drafter_in_sleep(vllm_config)
         check_graph_limit(vllm_config, cls.device_backend().max_graphs(vllm_config))
-        if SpeculationOptions.of(vllm_config).auto_depth:
-            scheduling = vllm_config.scheduler_config
-            scheduling.scheduler_cls = SCHEDULER_CLASSES[bool(scheduling.async_scheduling)]
+        options, scheduling = SpeculationOptions.of(vllm_config), vllm_config.scheduler_config
+        if options.auto_depth or options.tree_nodes:
+            name = "AutoDepthScheduler" if options.auto_depth else "TreeScheduler"
+            scheduling.scheduler_cls = (
+                f"{SCHEDULERS}.{'Async' * bool(scheduling.async_scheduling)}{name}"
+            )
 
 
 def _keep_drafter_in_sleep(config: "VllmConfig") -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-# What is assumed before the first verdict. It counts as a few drafts, and fades like them.
+# What is assumed before the first round. It counts as a few drafts, and fades like them.
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.7, 4.0
 # A position with few trials is taken to behave like the one before it.
 NEIGHBOUR_WEIGHT = 4.0
@@ -21,10 +21,10 @@ class Acceptance:
         """How many drafted requests the estimate rests on."""
         return self._tried[0]
 
-    def observe(self, verdicts: Mapping[tuple[int, int], int]) -> None:
+    def observe(self, results: Mapping[tuple[int, int], int]) -> None:
         """Add one step: how many requests had each (drafts, accepted drafts)."""
-        self._fade(0.5 ** max(1 / HALF_LIFE_STEPS, sum(verdicts.values()) / HALF_LIFE_DRAFTS))
-        for (drafted, accepted), count in verdicts.items():
+        self._fade(0.5 ** max(1 / HALF_LIFE_STEPS, sum(results.values()) / HALF_LIFE_DRAFTS))
+        for (drafted, accepted), count in results.items():
             for position in range(min(accepted + 1, drafted)):
                 self._tried[position] += count
                 self._accepted[position] += count * (position < accepted)

@@ -16,8 +16,8 @@ CostTable = dict[int, list[tuple[int, float]]]
 
 # Live rounds count by the median of this many, which drops a stall of the host.
 WINDOW = 5
-# A longer stall can spoil a whole window, and a depth that looks dear is never run again. So a
-# depth measured n times is trusted for only TRUST ** n windows of other depths.
+# A longer stall can distort a whole window, and an overestimated depth would never be measured
+# again. So a depth measured n times is trusted for only TRUST ** n windows of other depths.
 TRUST = 6
 # Real requests only add to the table's time. A round this far below it shows that something
 # else used the device at start-up, and the table is then no guide at that load.
@@ -84,10 +84,19 @@ def without_noise(table: CostTable) -> CostTable:
     }
 
 
+def _compute_bound_slope(table: CostTable) -> float:
+    """What one more token costs in the widest rounds that were timed."""
+    depth = max(table, key=lambda depth: table[depth][-1][0] * (depth + 1))
+    widest, seconds = table[depth][-1]
+    narrower, less = max((p for p in table[depth] if 2 * p[0] <= widest), default=(0, seconds))
+    return (seconds - less) / ((widest - narrower) * (depth + 1))
+
+
 class CostModel:
     def __init__(self, table: CostTable) -> None:
         self._table = without_noise(table)
         self._cells: dict[tuple[int, int], _Cell] = {}
+        self._seconds_per_token = _compute_bound_slope(self._table)
 
     def seconds_by_depth(self, load: Load) -> dict[int, float]:
         """The time of a round, for each depth that `load` can have."""
@@ -97,6 +106,16 @@ class CostModel:
             for depth in self._table
             if (base := self._base(cell, load.requests, depth)) is not None
         }
+
+    def saved_beside_a_prompt(self, requests: int, depth: int) -> float:
+        """How much less a round costs in a step with a prompt, which is bound by compute.
+
+        There the weights are read anyway, and each verified token adds its own arithmetic.
+        """
+        row, plain = self._table[depth], self._table.get(0, self._table[depth])
+        drafting = row[0][1] - plain[0][1]
+        seconds = row[min(bisect_left(row, (requests, 0.0)), len(row) - 1)][1]
+        return max(0.0, seconds - drafting - self._seconds_per_token * requests * (depth + 1))
 
     def observe(self, load: Load, depth: int, seconds: float) -> None:
         """Add a round in which every request was decoding at `depth`."""

@@ -1,10 +1,25 @@
-"""What the worker tells the scheduler besides tokens."""
+"""What the scheduler and the worker tell each other, beyond what vLLM's do."""
 
 from dataclasses import dataclass, field, fields
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from vllm_accel.scheduling.costs import CostTable
+
+
+@dataclass
+class TreeStep(SchedulerOutput):
+    """A step whose requests have cache slots for a tree."""
+
+    tree_nodes: int = 0
+
+
+@dataclass
+class TreeOutput(ModelRunnerOutput):
+    tree_nodes: int = 0
+    # For each request, how many drafts would have been accepted without the tree.
+    chain_accepted: list[int] = field(default_factory=list)
 
 
 @dataclass

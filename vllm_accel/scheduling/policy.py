@@ -1,9 +1,14 @@
-"""Chooses each step's draft depth, for the most tokens a second. Pure: no clock, no device."""
+"""Chooses each step's draft depth, for the most tokens a second. Pure: no clock, no device.
+
+A "depth" beyond `max_depth` stands for a tree of that many nodes, `max_depth` deep.
+"""
 
 from math import sqrt
 
 from vllm_accel.scheduling.acceptance import Acceptance
 from vllm_accel.scheduling.costs import CostModel, CostTable, Load
+from vllm_accel.scheduling.prompts import PromptRate
+from vllm_accel.scheduling.trees import TreeGain
 
 # Another depth must promise this much more, and more again while acceptance is uncertain.
 MARGIN, UNCERTAINTY = 0.01, 0.15
@@ -11,26 +16,28 @@ MARGIN, UNCERTAINTY = 0.01, 0.15
 DWELL_STEPS, CLEAR_GAIN = 12, 0.15
 # Depth 0 learns nothing about acceptance, so now and then this many requests draft once.
 PROBE_DRAFTS = 16
-# Probes may cost this share of the time. Each also takes two steps out of the round graph.
+# Probes may cost this share of the time.
 PROBE_BUDGET, MIN_PROBE_GAP = 0.005, 128
 
 
 class DepthPolicy:
     def __init__(self, max_depth: int, table: CostTable) -> None:
+        self.max_depth = max_depth
         self.acceptance = Acceptance(max_depth)
+        self.tree_gain = TreeGain(max_depth)
+        self.prompt_rate = PromptRate()
         self.costs = CostModel(table)
         self.depth: int | None = None  # the settled depth; a probe does not change it
         self._steps_held = 0
         self._steps_since_probe = 0
         self._probe_drafts_left = 0
 
-    def choose(self, load: Load) -> int:
+    def choose(self, load: Load, trees: bool = False) -> int:
         """The number of drafts to make for the next step."""
-        seconds = self.costs.seconds_by_depth(load)
-        if not seconds:
+        self.tree_gain.fade()
+        rates = self._rates(load, trees)
+        if not rates:
             return 0  # a batch beyond every graph
-        tokens = self.acceptance.tokens_by_depth()
-        rates = {depth: tokens[depth] / cost for depth, cost in seconds.items()}
         best = max(rates, key=rates.__getitem__)
 
         self._steps_held += 1
@@ -41,6 +48,20 @@ class DepthPolicy:
         if self.depth == 0 and 1 in rates and self._probe(load, 1 - rates[1] / rates[0]):
             return 1
         return self.depth
+
+    def _rates(self, load: Load, trees: bool) -> dict[int, float]:
+        """A request's tokens for each second that decoding takes, by depth."""
+        chains, rates = self.acceptance.tokens_by_depth(), {}
+        for depth, seconds in self.costs.seconds_by_depth(load).items():
+            chain = min(depth, self.max_depth)
+            share, tokens = self.prompt_rate.share(chains[chain]), chains[chain]
+            if depth > chain and not trees:
+                continue
+            if depth > chain:  # A step with a prompt verifies the chain, and drafts no tree.
+                tokens *= 1 + (self.tree_gain.ratio(depth) - 1) * (1 - share) ** 2
+            saved = share * self.costs.saved_beside_a_prompt(load.requests, chain)
+            rates[depth] = tokens / max(seconds - saved, seconds / 4)
+        return rates
 
     def _margin(self) -> float:
         margin = MARGIN + UNCERTAINTY / sqrt(self.acceptance.evidence)

@@ -1,6 +1,6 @@
-"""vLLM's schedulers, with the draft depth chosen by the policy.
+"""vLLM's schedulers, with the draft depth and the tree's size chosen for each step.
 
-Only the scheduler decides, and each rank gets the depth with its step, so ranks agree.
+Only the scheduler decides, and each rank gets the choice with its step, so ranks agree.
 """
 
 import time
@@ -12,10 +12,18 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_accel.config.options import MAX_VERIFIED_TOKENS, draft_depths
+from vllm_accel.config.options import (
+    MAX_TREE_NODES,
+    MAX_VERIFIED_TOKENS,
+    SpeculationOptions,
+    draft_depths,
+)
 from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
-from vllm_accel.scheduling.messages import OutputWithCosts
+from vllm_accel.scheduling.messages import OutputWithCosts, TreeOutput, TreeStep
 from vllm_accel.scheduling.policy import DepthPolicy
+
+# The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
+TREE_LOOKAHEAD = MAX_TREE_NODES + 1
 
 
 def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
@@ -26,61 +34,109 @@ def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
     }
 
 
+class TreeScheduler(Scheduler):
+    """Reserves cache slots for a tree, and tells the worker in which steps it may use one."""
+
+    num_lookahead_tokens: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._chain_lookahead = self.num_lookahead_tokens
+        self.tree_nodes = SpeculationOptions.of(self.vllm_config).tree_nodes or 0
+        self.max_tree_requests = MAX_VERIFIED_TOKENS // (self.tree_nodes + 1)
+        self.trees_fit = False
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        # A grammar's masks and a thinking budget are made for one chain.
+        room = self.max_model_len - self.num_spec_tokens - 1 - TREE_LOOKAHEAD
+        self.trees_fit = 0 < len(self.running) <= self.max_tree_requests and all(
+            request.num_computed_tokens <= room
+            and not request.use_structured_output
+            and request.sampling_params.thinking_token_budget is None
+            for request in self.running
+        )
+        self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD * self.trees_fit)
+        step = super().schedule(throttle_prefills)
+        if self.trees_fit and self.tree_nodes and step.total_num_scheduled_tokens:
+            return TreeStep(**vars(step), tree_nodes=self.tree_nodes)
+        return step
+
+
 class DepthLookup:
     """Takes the place of vLLM's table from batch size to depth."""
 
-    def __init__(self, policy: DepthPolicy) -> None:
-        self.policy = policy
-        self.context = 0
+    def __init__(self, scheduler: "AutoDepthScheduler") -> None:
+        self._scheduler = scheduler
 
     def __getitem__(self, num_requests: int) -> int:
-        return self.policy.choose(Load(num_requests, self.context))
+        scheduler, policy = self._scheduler, self._scheduler.depth_policy
+        drafts = policy.choose(Load(num_requests, scheduler.mean_context), scheduler.trees_fit)
+        scheduler.tree_nodes = drafts if drafts > policy.max_depth else 0
+        return min(drafts, policy.max_depth)
 
 
-class AutoDepthScheduler(Scheduler):
+class AutoDepthScheduler(TreeScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         depths = draft_depths(self.vllm_config)
         costs = unmeasured_costs(depths, self.scheduler_config.max_num_seqs)
         self.depth_policy = DepthPolicy(depths[-1], costs)
-        self.dynamic_sd_lookup: Any = DepthLookup(self.depth_policy)
-        self._last_steady_depth: int | None = None
+        self.dynamic_sd_lookup: Any = DepthLookup(self)
+        self.mean_context = 0
+        self.max_tree_requests = 0  # until the worker has timed its trees
+        self._last_steady_drafts: int | None = None
         self._last_output_time = 0.0
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
-        if isinstance(model_runner_output, OutputWithCosts):
-            self.depth_policy.costs = CostModel(model_runner_output.costs)
-        self._observe_cost(scheduler_output, model_runner_output)
-        if drafts := scheduler_output.scheduled_spec_decode_tokens:
-            replies = zip(
-                model_runner_output.req_ids, model_runner_output.sampled_token_ids, strict=True
-            )
-            self.depth_policy.acceptance.observe(
-                Counter(
-                    (len(drafts[req_id]), len(tokens) - 1)
-                    for req_id, tokens in replies
-                    if tokens and req_id in drafts
-                )
-            )
-        return super().update_from_output(scheduler_output, model_runner_output)
+        step, output, policy = scheduler_output, model_runner_output, self.depth_policy
+        if isinstance(output, OutputWithCosts):
+            policy.costs = CostModel(output.costs)
+            trees = (row for drafts, row in output.costs.items() if drafts > policy.max_depth)
+            self.max_tree_requests = max((row[-1][0] for row in trees), default=0)
+        if step.total_num_scheduled_tokens:
+            self._observe_cost(step, output)
+            self._observe_acceptance(step, output)
+        return super().update_from_output(step, output)
+
+    def _observe_acceptance(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        drafts, policy = step.scheduled_spec_decode_tokens, self.depth_policy
+        accepted = [len(tokens) - 1 for tokens in output.sampled_token_ids]
+        if isinstance(output, TreeOutput):
+            rows = len(accepted)
+            chain_tokens = rows + sum(output.chain_accepted)
+            policy.tree_gain.observe(output.tree_nodes, rows + sum(accepted), chain_tokens)
+            accepted = output.chain_accepted
+        results = Counter(
+            (len(drafts[req_id]), count)
+            for req_id, count in zip(output.req_ids, accepted, strict=True)
+            if count >= 0 and req_id in drafts
+        )
+        if results:
+            policy.acceptance.observe(results)
 
     def _observe_cost(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         """Between the outputs of two steady steps lies exactly one round."""
         now, depth = time.perf_counter(), step.num_spec_tokens_to_schedule
-        contexts = step.scheduled_cached_reqs.num_computed_tokens
+        contexts, replies = step.scheduled_cached_reqs.num_computed_tokens, output.sampled_token_ids
+        # A prompt's chunk samples nothing.
+        has_prompt = bool(step.scheduled_new_reqs) or not all(replies)
         if contexts:
-            self.dynamic_sd_lookup.context = sum(contexts) // len(contexts)
-        steady = (
-            not step.scheduled_new_reqs
-            and set(step.num_scheduled_tokens.values()) == {depth + 1}
-            and all(output.sampled_token_ids)  # a prompt's chunk samples nothing
-        )
-        if steady and depth == self._last_steady_depth:
-            load = Load(len(contexts), self.dynamic_sd_lookup.context)
-            self.depth_policy.costs.observe(load, depth, now - self._last_output_time)
-        self._last_steady_depth, self._last_output_time = depth if steady else None, now
+            self.mean_context = sum(contexts) // len(contexts)
+            self.depth_policy.prompt_rate.observe(has_prompt, sum(map(len, replies)) / len(replies))
+        steady = not has_prompt and set(step.num_scheduled_tokens.values()) == {depth + 1}
+        drafts = output.tree_nodes if isinstance(output, TreeOutput) else depth
+        # A step that drafts trees but has none to verify costs what neither kind does.
+        steady &= isinstance(output, TreeOutput) == isinstance(step, TreeStep)
+        if steady and drafts == self._last_steady_drafts:
+            load = Load(len(contexts), self.mean_context)
+            self.depth_policy.costs.observe(load, drafts, now - self._last_output_time)
+        self._last_steady_drafts, self._last_output_time = drafts if steady else None, now
+
+
+class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):
+    pass
 
 
 class AsyncAutoDepthScheduler(AutoDepthScheduler, AsyncScheduler):

@@ -70,7 +70,7 @@ def depth_policy(host):
     from vllm_accel.scheduling.scheduler import DepthLookup
 
     scheduler = host.scheduler
-    return patch.object(scheduler, "dynamic_sd_lookup", DepthLookup(scheduler.depth_policy))
+    return patch.object(scheduler, "dynamic_sd_lookup", DepthLookup(scheduler))
 
 
 @contextmanager

@@ -1,11 +1,24 @@
 """NVIDIA GPUs."""
 
-from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters, TopPSampler
+from functools import partial
+from typing import TYPE_CHECKING
+
+from vllm_accel.backends.base import (
+    Capabilities,
+    DeviceBackend,
+    GraphParameters,
+    TopPSampler,
+    TreeAttention,
+    TreeMask,
+)
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention
 
 
 class CudaBackend(DeviceBackend):
-    capabilities = Capabilities()
+    capabilities = Capabilities(trees_by_default=True)
 
     def new_graph_parameters(self) -> GraphParameters:
         return GraphParameters()
@@ -30,6 +43,16 @@ class CudaBackend(DeviceBackend):
             return bool(getattr(builder, "supports_draft_decode_metadata_update", False))
         latent = ("TritonMLAMetadataBuilder", "FlashAttnMLAMetadataBuilder")
         return name in latent or super().can_capture_metadata(builder)
+
+    def tree_attention(self, mask: TreeMask) -> TreeAttention:
+        from vllm_accel.backends.cuda.tree_attention import attend
+
+        return partial(attend, mask)
+
+    def tree_attention_unsupported_reason(self, layer: "Attention") -> str | None:
+        from vllm_accel.backends.cuda.tree_attention import unsupported_reason
+
+        return unsupported_reason(layer)
 
     def top_p_sampler(self) -> TopPSampler:
         from vllm_accel.backends.cuda.top_p import sample_top_p

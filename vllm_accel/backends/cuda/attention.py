@@ -46,21 +46,31 @@ def _depth(bits):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _first_key(seq_len, query_len, WINDOW: tl.constexpr):  # type: ignore[no-untyped-def]
+def _first_key(seq_len, tree_len, WINDOW: tl.constexpr):  # type: ignore[no-untyped-def]
     """The first key that any of a request's query tokens can see."""
-    return tl.maximum(seq_len - query_len + 1 - WINDOW, 0) if WINDOW else seq_len * 0
+    return tl.maximum(seq_len - tree_len + 1 - WINDOW, 0) if WINDOW else seq_len * 0
 
 
 @triton.jit
 def _count_splits(  # type: ignore[no-untyped-def]
-    seq_lens, query_len, budget, min_steps, WINDOW: tl.constexpr, KEYS: tl.constexpr
+    seq_lens, tree_len, budget, min_steps, WINDOW: tl.constexpr, KEYS: tl.constexpr
 ):
     """Each request's splits. Their sum is below `budget` plus the number of requests."""
-    steps = tl.cdiv(seq_lens - _first_key(seq_lens, query_len, WINDOW), KEYS)
+    steps = tl.cdiv(seq_lens - _first_key(seq_lens, tree_len, WINDOW), KEYS)
     return tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), budget), min_steps))
 
 
-@triton.jit(do_not_specialize=["rows", "query_len", "budget", "min_steps", "table_stride"])
+@triton.jit(
+    do_not_specialize=[
+        "rows",
+        "query_len",
+        "tree_len",
+        "budget",
+        "min_steps",
+        "table_stride",
+        "ancestors_stride",
+    ]
+)
 def _split_kernel(  # type: ignore[no-untyped-def]
     parts_ptr,  # [splits, query_len, HEADS, HEAD_SIZE] each split's own attention output
     log_sums_ptr,  # [splits, query_len, HEADS] base 2
@@ -72,9 +82,11 @@ def _split_kernel(  # type: ignore[no-untyped-def]
     scale,
     rows,
     query_len,
+    tree_len,
     budget,
     min_steps,
     table_stride,
+    ancestors_stride,
     query_stride,
     block_stride,
     head_stride,
@@ -93,7 +105,7 @@ def _split_kernel(  # type: ignore[no-untyped-def]
     kv_head, split = tl.program_id(1), tl.program_id(2)
     every_row = tl.arange(0, ROWS)
     seq_lens = tl.load(seq_lens_ptr + every_row, mask=every_row < rows, other=0)
-    counts = _count_splits(seq_lens, query_len, budget, min_steps, WINDOW, KEYS)
+    counts = _count_splits(seq_lens, tree_len, budget, min_steps, WINDOW, KEYS)
     ends = tl.cumsum(counts, 0)
     row = tl.sum((ends <= split).to(tl.int32))
     if row >= rows:
@@ -101,24 +113,24 @@ def _split_kernel(  # type: ignore[no-untyped-def]
     seq_len = tl.sum(tl.where(every_row == row, seq_lens, 0))
     count = tl.sum(tl.where(every_row == row, counts, 0))
     index = split - tl.sum(tl.where(every_row < row, counts, 0))
-    first = _first_key(seq_len, query_len, WINDOW)
+    first = _first_key(seq_len, tree_len, WINDOW)
     steps = tl.cdiv(seq_len - first, KEYS)
     begin = first + index * steps // count * KEYS
     end = tl.minimum(first + (index + 1) * steps // count * KEYS, seq_len)
-    context = seq_len - query_len
+    context = seq_len - tree_len
 
     pair = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
     exists = token < query_len
     depth = token
     if ancestors_ptr is not None:
-        ancestors_ptr += row * query_len
-        bits = tl.load(ancestors_ptr + token, mask=exists, other=1)
+        ancestors_ptr += row * ancestors_stride
+        bits = tl.load(ancestors_ptr + tree_len - query_len + token, mask=exists, other=1)
         depth = _depth(bits)
         if WINDOW and WINDOW < 64:
             # A window this short can also hide a token's own ancestors.
             node = tl.arange(0, 64)
-            depths = _depth(tl.load(ancestors_ptr + node, mask=node < query_len, other=1))
+            depths = _depth(tl.load(ancestors_ptr + node, mask=node < tree_len, other=1))
             near = depth[:, None] - depths[None, :] < WINDOW
             bits &= tl.sum(near.to(tl.int64) << node[None, :].to(tl.int64), 1)
 
@@ -153,7 +165,7 @@ def _split_kernel(  # type: ignore[no-untyped-def]
         else:
             if start + KEYS > context:
                 bit = (bits[:, None] >> (offset & 63).to(tl.int64)) & 1
-                visible = (offset < 0) | ((offset < query_len) & (bit != 0))
+                visible = (offset < 0) | ((offset < tree_len) & (bit != 0))
                 scores = tl.where(visible, scores, float("-inf"))
             if WINDOW:
                 inside = (offset >= 0) | (depth[:, None] - offset < WINDOW)
@@ -173,7 +185,7 @@ def _split_kernel(  # type: ignore[no-untyped-def]
     tl.store(parts_ptr + cell[:, None] * HEAD_SIZE + dim, output, mask=exists[:, None] & in_head)
 
 
-@triton.jit(do_not_specialize=["rows", "query_len", "budget", "min_steps"])
+@triton.jit(do_not_specialize=["rows", "query_len", "tree_len", "budget", "min_steps"])
 def _merge_kernel(  # type: ignore[no-untyped-def]
     out_ptr,
     parts_ptr,
@@ -181,6 +193,7 @@ def _merge_kernel(  # type: ignore[no-untyped-def]
     seq_lens_ptr,
     rows,
     query_len,
+    tree_len,
     budget,
     min_steps,
     out_stride,
@@ -198,7 +211,7 @@ def _merge_kernel(  # type: ignore[no-untyped-def]
     head, token, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     every_row = tl.arange(0, ROWS)
     seq_lens = tl.load(seq_lens_ptr + every_row, mask=every_row < rows, other=0)
-    counts = _count_splits(seq_lens, query_len, budget, min_steps, WINDOW, KEYS)
+    counts = _count_splits(seq_lens, tree_len, budget, min_steps, WINDOW, KEYS)
     begin = tl.sum(tl.where(every_row < row, counts, 0))
     end = tl.sum(tl.where(every_row <= row, counts, 0))
     if DEPENDENT:
@@ -249,7 +262,8 @@ def decode_attention(
         window: how many positions a token sees, its own included.
         ancestors: int64 [rows * query_len]. Bit j is set if the token sees its request's j-th
             query token, itself included, and the number of set bits gives its position.
-            Without it, the mask is causal.
+            Without it, the mask is causal. As [rows, nodes] it covers the last `nodes` keys, of
+            which the query tokens are the last.
         out: shaped like `query`. Only its first stride is free.
         dependent: start while the kernel ahead still runs. That kernel may write the query
             and the cache, but no other input.
@@ -267,7 +281,10 @@ def decode_attention(
     out = query.new_empty(query.shape) if out is None else out
     parts = query.new_empty(splits, query_len, heads, head_size, dtype=torch.float32)
     log_sums = query.new_empty(splits, query_len, heads, dtype=torch.float32)
-    sizes = rows, query_len, budget, tile.min_steps
+    if ancestors is not None and ancestors.dim() == 1:
+        ancestors = ancestors[:tokens].view(rows, query_len)
+    tree_len = query_len if ancestors is None else ancestors.shape[1]
+    sizes = rows, query_len, tree_len, budget, tile.min_steps
     shared = {
         "HEADS": heads,
         "HEAD_SIZE": head_size,
@@ -289,6 +306,7 @@ def decode_attention(
         scale * math.log2(math.e),
         *sizes,
         block_table.stride(0),
+        0 if ancestors is None else ancestors.stride(0),
         query.stride(0),
         *kv_cache.stride()[:3],
         GROUP=group,

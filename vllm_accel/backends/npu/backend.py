@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch_npu
 
-from vllm_accel.backends.base import Capabilities, DeviceBackend, GraphParameters
+from vllm_accel.backends.base import (
+    Capabilities,
+    DeviceBackend,
+    GraphParameters,
+    TreeAttention,
+    TreeMask,
+)
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.backends.npu.graph_parameters import AclGraphParameters, AclGraphResources
 from vllm_accel.backends.npu.int8 import Int8Matmul
@@ -15,6 +21,7 @@ from vllm_accel.compat import npu as npu_compat
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention import Attention
 
 
 class NpuBackend(DeviceBackend):
@@ -73,6 +80,15 @@ class NpuBackend(DeviceBackend):
         from vllm_accel.backends.npu.attention import NpuMetadataBuilder
 
         return (NpuMetadataBuilder, GDNAttentionMetadataBuilder)
+
+    def tree_attention(self, mask: TreeMask) -> TreeAttention:
+        from vllm_accel.backends.npu.tree_attention import NpuTreeAttention
+
+        return NpuTreeAttention(mask)
+
+    def tree_attention_unsupported_reason(self, layer: "Attention") -> str | None:
+        """The mask covers every layer that this device serves at all."""
+        return None
 
     def max_cache_bytes(self, config: "VllmConfig", layers: dict[str, Any]) -> int:
         from vllm_accel.backends.npu.cache_limit import max_bytes

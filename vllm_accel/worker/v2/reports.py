@@ -33,6 +33,10 @@ class Runner(Protocol):
     round_costs: CostTable
     fallback_reason: str | None  # why no step can take the fast path
 
+    @property
+    def trees(self) -> object:
+        """The parts for draft trees, or a string that says why there are none."""
+
     def graph_owners(self) -> Sequence[GraphOwner]: ...
 
 
@@ -49,6 +53,9 @@ def log_table(runner: Runner) -> None:
     ]
     name = torch.get_device_module(runner.device).get_device_name(runner.device.index)
     drafter, max_num_seqs = startup.describe_drafter(config), config.scheduler_config.max_num_seqs
+    if config.speculative_config is not None:
+        off = isinstance(runner.trees, str)
+        drafter += f"\ndraft trees: {'off, ' * off}{runner.trees}"
     startup.log_table(f"{runner.device} ({name})", drafter, roles, max_num_seqs)
 
 

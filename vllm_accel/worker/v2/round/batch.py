@@ -1,11 +1,12 @@
 """Decides whether a step fits the round graph, and in which shape. It changes nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from vllm_accel.scheduling.messages import TreeStep
 from vllm_accel.worker.v2.round.buffers import MAX_LOGPROBS
 from vllm_accel.worker.v2.round.parts import RunnerParts
 from vllm_accel.worker.v2.round.verify import Verifier
@@ -25,6 +26,8 @@ class RoundBatch:
     idx_mapping: np.ndarray  # [num_reqs]
     num_drafts: np.ndarray  # [num_reqs], at most the shape's depth
     shape: RoundShape
+    allowed_nodes: int  # the largest tree that the scheduler has reserved slots for
+    drafted_nodes: int  # of the trees that this round drafts, or 0 for chains
     level: Sampling
     num_logprobs: int | None
     has_grammar: bool
@@ -32,13 +35,22 @@ class RoundBatch:
     eager_sampler_reason: str | None
 
     @cached_property
-    def is_padded(self) -> bool:
-        return bool((self.num_drafts != self.shape.draft_depth).any())
+    def draft_shape(self) -> RoundShape:
+        """The shape of the round that this one drafts for."""
+        rows, depth = self.shape.rows, self.shape.draft_depth
+        return RoundShape(rows, 1 + (self.drafted_nodes or depth), depth)
+
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether the next step can use this batch again, if it schedules the same tokens."""
+        unpadded = (self.num_drafts == self.shape.draft_depth).all()
+        return bool(unpadded and self.shape.without_loras == self.draft_shape)
 
 
 class BatchPlanner:
     def __init__(self, parts: RunnerParts, verifier: Verifier) -> None:
         self._parts, self._verifier, self._levels = parts, verifier, verifier.levels()
+        self._tree_shapes = {shape for shape in parts.target.shapes() if shape.is_tree}
         sampler = parts.sampler
         features = {
             "custom logits processors": len(sampler.logits_processors) > NUM_BUILT_IN_PROCESSORS,
@@ -55,11 +67,13 @@ class BatchPlanner:
             return PREFILL
         if step.has_sync_kv_loads:
             return "a KV connector loads blocks"
+        allowed_nodes = step.tree_nodes if isinstance(step, TreeStep) else 0
         if (
             loaded is not None
             and loaded.next_depth == step.num_spec_tokens_to_schedule
             and loaded.num_scheduled_tokens == step.num_scheduled_tokens
-            and not loaded.is_padded
+            and loaded.allowed_nodes == allowed_nodes
+            and loaded.is_steady
         ):
             return loaded
 
@@ -87,6 +101,13 @@ class BatchPlanner:
             Sampling.RAW if logprobs is None else Sampling.LOGPROBS,
         )
         level = next(level for level in self._levels if level >= needed)
+        eager_sampler_reason = self.eager_sampler_reason or self._reason(shape, level, logprobs)
+        tree = replace(shape, verify_len=allowed_nodes + 1)
+        drafts_trees = tree in self._tree_shapes and not eager_sampler_reason
+        # Trees are verified only if the last step drafted one for each of these requests.
+        has_trees = loaded and loaded.drafted_nodes and set(req_ids) <= set(loaded.req_ids)
+        if drafts_trees and has_trees and query_lens.min() == query_len:
+            shape = tree
         return RoundBatch(
             num_scheduled_tokens=step.num_scheduled_tokens,
             next_depth=step.num_spec_tokens_to_schedule,
@@ -94,10 +115,12 @@ class BatchPlanner:
             idx_mapping=idx_mapping,
             num_drafts=query_lens - 1,
             shape=shape,
+            allowed_nodes=allowed_nodes,
+            drafted_nodes=allowed_nodes * drafts_trees,
             level=level,
             num_logprobs=logprobs and logprobs[0],
             has_grammar=step.has_structured_output_requests,
-            eager_sampler_reason=self.eager_sampler_reason or self._reason(shape, level, logprobs),
+            eager_sampler_reason=eager_sampler_reason,
         )
 
     def _can_pad(self, num_computed: np.ndarray, query_lens: np.ndarray, query_len: int) -> bool:

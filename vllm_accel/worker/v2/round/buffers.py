@@ -49,8 +49,8 @@ class RoundBuffers:
 
         # [tokens] Written by the inputs stage.
         self.expanded_idx_mapping = zeros(tokens, dtype=torch.int64)
-        self.expanded_local_pos = zeros(tokens)
-        self.parents = zeros(tokens)  # the local position of the token that each follows
+        self.expanded_local_pos = zeros(tokens)  # in a tree, each node's depth
+        self.parents = zeros(tokens)  # the token of its row that each follows
         self.draft_sampled = zeros(tokens)  # the input ids, with -1 for a missing draft
         # vLLM's sampling kernels cannot skip a row. For them a pad row names request 0, whose
         # state they only read.
@@ -60,6 +60,7 @@ class RoundBuffers:
         # Written by the verify stage.
         self.num_sampled = zeros(rows)
         self.num_rejected = zeros(rows)
+        self.num_wrong = zeros(rows)  # the rejected drafts, without the missing ones
         self.packed_output = zeros(rows, FIRST_TOKEN + self._max_query_len)
         columns = 1 + min(MAX_LOGPROBS, states.vocab_size)  # the sampled token's comes first
         self.logprob_token_ids = zeros(tokens, columns)

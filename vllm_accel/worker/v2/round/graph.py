@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
 from vllm_accel.scheduling.costs import CostTable
+from vllm_accel.scheduling.messages import TreeOutput
 from vllm_accel.worker.v2.round.batch import BatchPlanner, RoundBatch
 from vllm_accel.worker.v2.round.buffers import NUM_DRAFTED, NUM_REJECTED, RoundBuffers
 from vllm_accel.worker.v2.round.capture import StageDescriptor, StageGraphManager
@@ -94,7 +95,7 @@ class RoundGraph:
                 self._draft.replay(shape)
 
         def prepare_round(shape: RoundShape) -> Callable[[], None]:
-            self._parts.runner.prepare_dummy_attn(self._stages.input_batch(shape))
+            self._parts.runner.prepare_dummy_attn(self._stages.input_batch(shape.chain))
             return partial(run_round, shape)
 
         shapes = [shape for shape in self._parts.target.shapes() if not shape.num_loras]
@@ -133,7 +134,8 @@ class RoundGraph:
             parts.kv_connector.pre_forward(step, real_rows(batch, self._stages.input_batch(shape)))
         self._forward(shape)
         parts.kv_connector.finish_forward()
-        parts.counters.tokens(step.total_num_scheduled_tokens, shape.num_tokens)
+        side_nodes = num_reqs * (shape.num_drafts - shape.draft_depth)
+        parts.counters.tokens(step.total_num_scheduled_tokens + side_nodes, shape.num_tokens)
         self._batch, self._step, self._changed = batch, step, changed
 
     def _forward(self, shape: RoundShape) -> None:
@@ -149,6 +151,9 @@ class RoundGraph:
         assert batch is not None and step is not None
         self._step = None
         output = ModelRunnerOutput(req_ids=batch.req_ids)
+        if batch.shape.is_tree:
+            output = TreeOutput(req_ids=batch.req_ids, tree_nodes=batch.shape.num_drafts)
+            parts.counters.tree(batch.shape.num_drafts)
         if parts.config.observability_config.cudagraph_metrics:
             desc, num_tokens = StageDescriptor.of(batch.shape), step.total_num_scheduled_tokens
             output.cudagraph_stats = make_cudagraph_stats(desc, num_tokens)
@@ -160,7 +165,7 @@ class RoundGraph:
             step.finished_req_ids, defer_finalize=self._draft is not None
         )
         if self._draft is not None:
-            self._draft.replay(batch.shape.without_loras)
+            self._draft.replay(batch.draft_shape)
             if self._changed or batch.has_grammar:
                 self._publish_drafts(batch)
             parts.kv_connector.finalize_step()
@@ -175,7 +180,8 @@ class RoundGraph:
             self._buffers.load_grammar(grammar, batch.req_ids, batch.shape.verify_len)
         self._verify[batch.level].replay(batch.shape)
         taker = parts.kv_connector.transfer_results_taker()
-        copy = RoundOutput(output, batch, self._buffers, parts.main_stream, taker)
+        chains = parts.trees.storage.chain_accepted if parts.trees and batch.shape.is_tree else None
+        copy = RoundOutput(output, batch, self._buffers, parts.main_stream, chains, taker)
         if parts.host_lengths and batch.shape.num_drafts:
             parts.lengths.expect_rejections(
                 copy.packed_output[:, NUM_REJECTED], copy.copy_event.synchronize

@@ -12,6 +12,7 @@ from vllm_accel.worker.v2.round.buffers import (
     NUM_SAMPLED,
     RoundBuffers,
 )
+from vllm_accel.worker.v2.tree.storage import DEPTH, FIELDS, NODES, PARENT, TOKEN, TreeStorage
 
 
 @triton.jit(do_not_specialize=["query_len"])
@@ -22,6 +23,10 @@ def _load_inputs_kernel(  # type: ignore[no-untyped-def]
     last_sampled_ptr,  # [max_num_reqs]
     drafts_ptr,  # [max_num_reqs, k]
     drafts_stride,
+    nodes_ptr,  # [max_num_reqs, FIELDS, NODES], or None for chains, as are the next three
+    node_ancestors_ptr,  # [max_num_reqs, NODES]
+    ancestors_ptr,  # [rows * query_len]
+    cache_positions_ptr,  # [rows * query_len]
     input_ids_ptr,  # [rows * query_len], as are the next seven
     positions_ptr,
     is_padding_ptr,
@@ -45,34 +50,50 @@ def _load_inputs_kernel(  # type: ignore[no-untyped-def]
 
     first = tl.load(last_sampled_ptr + req_idx).to(tl.int32)
     tokens = tl.zeros([BLOCK], tl.int32) + first
-    if BLOCK > 1:
+    start = tl.where(real, tl.load(num_computed_ptr + req_idx), 0)
+    out = row * query_len + offsets
+    depths, parents = offsets, offsets - 1
+    if nodes_ptr is not None:
+        nodes_ptr += req_idx * FIELDS * NODES + offsets
+        tokens = tl.where(offsets > 0, tl.load(nodes_ptr + TOKEN * NODES), tokens)
+        depths, parents = tl.load(nodes_ptr + DEPTH * NODES), tl.load(nodes_ptr + PARENT * NODES)
+        ancestors = tl.load(node_ancestors_ptr + req_idx * NODES + offsets)
+        tl.store(ancestors_ptr + out, ancestors | 1, mask=in_query)
+        tl.store(cache_positions_ptr + out, (start + offsets).to(tl.int64), mask=in_query)
+    elif BLOCK > 1:
         columns = tl.maximum(offsets - 1, 0)
         drafts = tl.load(drafts_ptr + req_idx * drafts_stride + columns, mask=in_query, other=0)
         scheduled = offsets <= tl.load(num_drafts_ptr + row).to(tl.int32)
         tokens = tl.where(offsets > 0, tl.where(scheduled, drafts.to(tl.int32), -1), tokens)
     tokens = tl.where(real, tokens, 0)
-    start = tl.where(real, tl.load(num_computed_ptr + req_idx), 0)
 
-    out = row * query_len + offsets
     tl.store(draft_sampled_ptr + out, tokens, mask=in_query)
     # -1 marks a missing draft. Verification rejects it; the embedding must never see it.
     tl.store(input_ids_ptr + out, tl.maximum(tokens, 0), mask=in_query)
-    tl.store(positions_ptr + out, (start + offsets).to(tl.int64), mask=in_query)
+    tl.store(positions_ptr + out, (start + depths).to(tl.int64), mask=in_query)
     padding = tl.zeros([BLOCK], tl.int32) + tl.where(real, 0, 1)
     tl.store(is_padding_ptr + out, padding.to(tl.int8), mask=in_query)
     zeros = tl.zeros([BLOCK], tl.int64)
     tl.store(expanded_idx_mapping_ptr + out, zeros + tl.where(real, req_idx, -1), mask=in_query)
     tl.store(readable_expanded_idx_mapping_ptr + out, zeros + req_idx, mask=in_query)
-    tl.store(expanded_local_pos_ptr + out, offsets, mask=in_query)
-    tl.store(parents_ptr + out, offsets - 1, mask=in_query)
+    tl.store(expanded_local_pos_ptr + out, depths, mask=in_query)
+    tl.store(parents_ptr + out, parents, mask=in_query)
     tl.store(readable_idx_mapping_ptr + row, req_idx)
     tl.store(seq_lens_ptr + row, start + query_len)
     # Element 0 is always 0.
     tl.store(query_start_loc_ptr + row + 1, (row + 1) * query_len)
 
 
-def load_inputs(batch: InputBatch, states: RequestState, buffers: RoundBuffers) -> None:
-    """Fill the target's inputs with each request's last token and its chain of drafts."""
+def load_inputs(
+    batch: InputBatch, states: RequestState, buffers: RoundBuffers, trees: TreeStorage | None
+) -> None:
+    """Fill the target's inputs with each request's last token, and its tree or else its chain."""
+    tree_tensors = trees and (
+        trees.nodes,
+        trees.ancestors,
+        trees.batch_ancestors,
+        trees.cache_positions,
+    )
     _load_inputs_kernel[(batch.num_reqs,)](
         batch.idx_mapping,
         buffers.num_scheduled_drafts,
@@ -80,6 +101,7 @@ def load_inputs(batch: InputBatch, states: RequestState, buffers: RoundBuffers) 
         states.last_sampled_tokens,
         states.draft_tokens,
         states.draft_tokens.stride(0),
+        *(tree_tensors or [None] * 4),
         batch.input_ids,
         batch.positions,
         batch.is_padding.view(torch.int8),
@@ -92,7 +114,7 @@ def load_inputs(batch: InputBatch, states: RequestState, buffers: RoundBuffers) 
         batch.seq_lens,
         batch.query_start_loc,
         batch.num_tokens // batch.num_reqs,
-        BLOCK=triton.next_power_of_2(states.num_speculative_steps + 1),
+        BLOCK=int(NODES) if trees else triton.next_power_of_2(states.num_speculative_steps + 1),
         num_warps=1,
     )
 
@@ -105,6 +127,7 @@ def _pack_output_kernel(  # type: ignore[no-untyped-def]
     counts_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     num_rejected_ptr,  # [rows]
+    num_wrong_ptr,  # [rows]
     packed_ptr,  # [rows, FIRST_TOKEN + k + 1]
     packed_stride,
     query_len,
@@ -130,7 +153,9 @@ def _pack_output_kernel(  # type: ignore[no-untyped-def]
     packed_ptr += row * packed_stride
     tl.store(packed_ptr + SAMPLED, num_sampled)
     tl.store(packed_ptr + REJECTED, num_rejected)
-    tl.store(packed_ptr + DRAFTED, tl.sum(tl.where(draft_sampled >= 0, 1, 0), axis=0) - 1)
+    num_drafted = tl.sum(tl.where(draft_sampled >= 0, 1, 0), axis=0) - 1
+    tl.store(packed_ptr + DRAFTED, num_drafted)
+    tl.store(num_wrong_ptr + row, tl.where(real, num_drafted + 1 - count, 0))
     tl.store(packed_ptr + TOKENS + offsets, tokens.to(tl.int32), mask=offsets < query_len)
 
 
@@ -144,6 +169,7 @@ def pack_output(sampled: torch.Tensor, counts: torch.Tensor, buffers: RoundBuffe
         counts,
         buffers.num_sampled,
         buffers.num_rejected,
+        buffers.num_wrong,
         buffers.packed_output,
         buffers.packed_output.stride(0),
         query_len,

@@ -12,6 +12,7 @@ from vllm.v1.outputs import (
 )
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 
+from vllm_accel.scheduling.messages import TreeOutput
 from vllm_accel.worker.v2.round.batch import RoundBatch
 from vllm_accel.worker.v2.round.buffers import FIRST_TOKEN, NUM_DRAFTED, NUM_SAMPLED, RoundBuffers
 
@@ -23,6 +24,7 @@ class RoundOutput(AsyncModelRunnerOutput):
         batch: RoundBatch,
         buffers: RoundBuffers,
         stream: torch.Stream,
+        chain_accepted: torch.Tensor | None,
         take_kv_transfer_results: Callable[[ModelRunnerOutput], None] | None,
     ) -> None:
         self.model_runner_output, self._batch = output, batch
@@ -31,6 +33,9 @@ class RoundOutput(AsyncModelRunnerOutput):
         # for the drafts, and the next round cannot overwrite them.
         num_reqs = len(batch.req_ids)
         self.packed_output = async_copy_to_np(buffers.packed_output[:num_reqs])
+        self._chain_accepted = np.zeros(0)
+        if chain_accepted is not None:
+            self._chain_accepted = async_copy_to_np(chain_accepted[:num_reqs])
         self._logprobs: list[np.ndarray] = []
         if batch.num_logprobs is not None:
             tokens = num_reqs * batch.shape.chain.verify_len
@@ -52,6 +57,8 @@ class RoundOutput(AsyncModelRunnerOutput):
         ]
         output.num_drafted_tokens_per_req = [row[NUM_DRAFTED] for row in rows]
         output.num_verified_tokens_per_req = output.num_drafted_tokens_per_req
+        if isinstance(output, TreeOutput):
+            output.chain_accepted = self._chain_accepted.tolist()
         if self._batch.num_logprobs is not None:
             token_ids, logprobs, ranks = self._logprobs
             columns = 1 + self._batch.num_logprobs

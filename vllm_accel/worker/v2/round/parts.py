@@ -27,6 +27,7 @@ from vllm_accel.worker.v2.host_lengths import HostLengths
 from vllm_accel.worker.v2.shape import RoundShape
 from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.target_pass import TargetPass
+from vllm_accel.worker.v2.tree.trees import Trees
 
 
 class RunnerMethods(Protocol):
@@ -70,6 +71,7 @@ class RunnerParts:
     runner: RunnerMethods
     target: TargetPass
     drafter: Drafter | None
+    trees: Trees | None
     # Maps the target's last hidden states to those that its drafter takes.
     hidden_states_for_drafter: Callable[[torch.Tensor], torch.Tensor]
     req_states: RequestState

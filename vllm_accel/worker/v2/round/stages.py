@@ -17,6 +17,7 @@ from vllm_accel.worker.v2.round.verify import Verifier
 from vllm_accel.worker.v2.sampling import Sampling
 from vllm_accel.worker.v2.shape import RoundShape
 from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
+from vllm_accel.worker.v2.tree.trees import Trees
 
 Work = Callable[[], object]
 
@@ -45,23 +46,42 @@ class Stages:
         return partial(self.prepare_inputs, shape)
 
     def verify(self, shape: RoundShape, level: Sampling) -> Work:
+        self.reset_to_padding(shape.chain)
         self.inputs(shape)()
         self._parts.runner.activate_dummy_loras(shape)
-        return lambda: self.commit(shape, *self.verifier(shape, level))
+        return partial(self._verify, shape, level)
+
+    def _verify(self, shape: RoundShape, level: Sampling) -> None:
+        sampled, counts = self.verifier(shape, level)
+        if trees := self._trees(shape):
+            # From here on the batch is one of chains, each of which begins with the accepted path.
+            hidden_states, aux_hidden_states = self._parts.target.outputs(shape.num_tokens)
+            slot_mappings = self._parts.block_tables.slot_mappings
+            trees.verifier.move_paths(shape, slot_mappings, aux_hidden_states or [hidden_states])
+            self.prepare_inputs(shape.chain)
+        self.commit(shape.chain, sampled, counts)
+
+    def _trees(self, shape: RoundShape) -> Trees | None:
+        return self._parts.trees if shape.is_tree else None
 
     def draft(self, shape: RoundShape) -> Work:
-        self.reset_to_padding(shape)
+        """Drafts for a round of `shape`. What it follows is always a verified batch of chains."""
+        self.reset_to_padding(shape.chain)
         # Draft prefill reads the target's metadata, which lives in the builders' own buffers.
-        return partial(self._draft, shape, self._verified_batch(shape, *self.prepare_inputs(shape)))
+        return partial(
+            self._draft, shape, self._verified_batch(shape.chain, *self.prepare_inputs(shape.chain))
+        )
 
     def prepare_inputs(self, shape: RoundShape) -> tuple[dict[str, Any], torch.Tensor]:
         """Write everything that the target's graph reads, except the block tables."""
         parts, batch = self._parts, self.input_batch(shape)
         state, tables, cache = parts.model_state, parts.block_tables, parts.kv_cache_config
-        load_inputs(batch, parts.req_states, self._buffers)
+        trees = self._trees(shape)
+        load_inputs(batch, parts.req_states, self._buffers, trees.storage if trees else None)
         block_tables = tuple(table[: shape.rows] for table in tables.input_block_tables)
+        cache_positions = trees.storage.cache_positions if trees else batch.positions
         slot_mappings = tables.compute_slot_mappings(
-            batch.idx_mapping, batch.query_start_loc, batch.positions, shape.num_tokens
+            batch.idx_mapping, batch.query_start_loc, cache_positions, shape.num_tokens
         )
         state.preprocess_state(batch, block_tables, cache, parts.req_states.num_computed_tokens.gpu)
         attn_metadata = state.prepare_attn(
@@ -105,6 +125,7 @@ class Stages:
             aux_hidden_states=aux_hidden_states,
             num_sampled=buffers.num_sampled[: shape.rows],
             num_rejected=buffers.num_rejected[: shape.rows],
+            num_wrong=buffers.num_wrong[: shape.rows],
             last_sampled=parts.req_states.last_sampled_tokens,
             next_prefill_tokens=buffers.next_prefill_tokens,
             temperature=buffers.settings[states.temperature],
@@ -116,5 +137,8 @@ class Stages:
         parts = self._parts
         assert parts.drafter is not None
         with parts.runner.draft_context():
-            drafts = parts.drafter.draft(verified, shape.draft_depth)
+            if trees := self._trees(shape):
+                drafts = trees.drafter.draft(verified, shape)
+            else:
+                drafts = parts.drafter.draft(verified, shape.draft_depth)
         store_drafts(drafts, shape.draft_depth, verified.batch.idx_mapping, parts.req_states)

@@ -24,6 +24,7 @@ class VerifiedBatch:
     aux_hidden_states: list[torch.Tensor]
     num_sampled: torch.Tensor  # [rows]
     num_rejected: torch.Tensor  # [rows]
+    num_wrong: torch.Tensor  # [rows] the rejected drafts without the missing ones, for lookup
     last_sampled: torch.Tensor  # [max_num_reqs], as are the next three
     next_prefill_tokens: torch.Tensor  # index -1 is valid, for pad rows
     temperature: torch.Tensor

@@ -54,11 +54,15 @@ def _match_kernel(  # type: ignore[no-untyped-def]
 
 
 def verifies_by_matching(config: VllmConfig) -> bool:
-    """Only where the depth varies. A fixed depth keeps the seeded replies of stock vLLM."""
+    """Only for a varying depth, or trees. A fixed chain keeps the seeded replies of stock vLLM."""
+    options = SpeculationOptions.of(config)
+    return bool(options.auto_depth or options.tree_nodes) and can_match(config)
+
+
+def can_match(config: VllmConfig) -> bool:
     speculative = config.speculative_config
     return bool(
-        SpeculationOptions.of(config).auto_depth
-        and speculative.draft_sample_method == "greedy"
+        speculative.draft_sample_method == "greedy"
         and speculative.rejection_sample_method in ("standard", "synthetic")
         and config.watermark_config is None
         and not config.model_config.enable_trace_replay

@@ -35,10 +35,13 @@ from vllm_accel.worker.v2.spec_decode.lean.advance import advance
 from vllm_accel.worker.v2.spec_decode.lean.drafter import LeanDrafter
 from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
 from vllm_accel.worker.v2.spec_decode.lean.lm_head import GreedyHead
+from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 
 MultimodalInputs = tuple[list[torch.Tensor], torch.Tensor]
+# A tree's node gets its children from this many of the best tokens after it.
+_NUM_CANDIDATES = 16
 
 
 class AccelSpeculator(TargetDependentARSpeculator):
@@ -63,6 +66,8 @@ class AccelSpeculator(TargetDependentARSpeculator):
         self._prompt_batch: InputBatch | None = None
         # vLLM has just made the first decode step's slots and attention metadata.
         self._first_step_ready = False
+        # A list while `first_candidates` runs.
+        self._kept_candidates: list[torch.Tensor] | None = None
 
     @property
     def greedy_head(self) -> GreedyHead | None:
@@ -86,7 +91,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
 
     def draft(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
         drafts = self.run_drafter(verified, depth)
-        self.revise(drafts, depth, verified.num_sampled, verified.num_rejected)
+        self.revise(drafts, depth, verified.num_sampled, verified.num_wrong)
         return drafts
 
     def run_drafter(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
@@ -109,11 +114,37 @@ class AccelSpeculator(TargetDependentARSpeculator):
         depth: int,
         num_sampled: torch.Tensor,
         num_rejected: torch.Tensor,
+        branches: Branches | None = None,
     ) -> None:
         if self.lookup is not None:
             # Unlike the batch's, the speculator's own indices are -1 in a dummy run.
             step = Drafted(self.idx_mapping, num_sampled, num_rejected, drafts, depth)
-            self.lookup.revise(step, self.temperature, self.draft_logits)
+            self.lookup.revise(step, self.temperature, self.draft_logits, branches)
+
+    def first_candidates(self, verified: VerifiedBatch) -> torch.Tensor:
+        """Run draft prefill. Returns (logit, token) pairs for each row's first draft."""
+        self._kept_candidates = []
+        self.run_drafter(verified, 1)
+        (candidates,), self._kept_candidates = self._kept_candidates, None
+        return candidates
+
+    def next_candidates(
+        self,
+        idx_mapping: torch.Tensor,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, torch.Tensor],
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Run the model on its input buffers. Returns each token's candidates and hidden state."""
+        for_lm_head, for_next_step = self._run_model(
+            len(idx_mapping), attn_metadata, slot_mappings, None
+        )
+        return self._candidates(for_lm_head, idx_mapping), for_next_step
+
+    def _candidates(self, hidden_states: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
+        if self.greedy_head is not None:
+            return self.greedy_head.top_candidates(hidden_states, idx_mapping)
+        logits, tokens = self.compute_draft_logits(hidden_states, 0).topk(_NUM_CANDIDATES)
+        return torch.stack([logits.float(), tokens.float()], dim=2).flatten(1)
 
     def refresh_copies(self) -> None:
         if self.lean is not None:
@@ -249,8 +280,11 @@ class AccelSpeculator(TargetDependentARSpeculator):
         spec_step_idx: int = 0,
         num_steps: int = 1,
     ) -> torch.Tensor:
+        if self._kept_candidates is not None:
+            self._kept_candidates.append(self._candidates(hidden_states, idx_mapping))
+            return argmax_candidates(self._kept_candidates[0])
         if self.greedy_head is not None:
-            return argmax_candidates(self.greedy_head.top_candidates(hidden_states, idx_mapping))
+            return argmax_candidates(self._candidates(hidden_states, idx_mapping))
         return super().sample_draft(
             *(hidden_states, sample_src_positions, idx_mapping, temperature, seeds),
             *(draft_step, draft_logits, spec_step_idx, num_steps),

@@ -1,0 +1,35 @@
+"""How much further a tree is accepted than the chain inside it."""
+
+from math import log2
+
+# A tree of four times the chain's tokens yields this much more, until rounds show otherwise.
+# That guess counts as a few rounds' tokens and never fades, so trees get tried again.
+FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.25, 40.0
+HALF_LIFE_STEPS = 2048
+# Published and measured gains grow with the doublings of the size to about this power.
+_POWER = 0.75
+
+
+class TreeGain:
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self._gained = self._weight = 0.0
+
+    def observe(self, nodes: int, tokens: int, chain_tokens: int) -> None:
+        """Add a step whose trees gave `tokens`, where their chains would have given fewer."""
+        self._gained += tokens - chain_tokens
+        self._weight += chain_tokens * self._size(nodes)
+
+    def fade(self) -> None:
+        """Call it once in each step."""
+        factor = 0.5 ** (1 / HALF_LIFE_STEPS)
+        self._gained, self._weight = self._gained * factor, self._weight * factor
+
+    def ratio(self, nodes: int) -> float:
+        gain = (self._gained + FIRST_GUESS * FIRST_GUESS_WEIGHT) / (
+            self._weight + FIRST_GUESS_WEIGHT
+        )
+        return 1 + gain * self._size(nodes)
+
+    def _size(self, nodes: int) -> float:
+        return float((log2((nodes + 1) / (self._depth + 1)) / 2) ** _POWER)

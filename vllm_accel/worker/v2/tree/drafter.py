@@ -1,0 +1,113 @@
+"""Drafts a tree with an Eagle or MTP drafter: one pass for each level, over its likeliest nodes."""
+
+import torch
+from vllm.triton_utils import triton
+
+from vllm_accel.backends.base import TreeMask
+from vllm_accel.worker.v2.shape import RoundShape
+from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
+from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
+from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.tree import kernels
+from vllm_accel.worker.v2.tree.attention import attending_by, layers_named
+from vllm_accel.worker.v2.tree.storage import NODES, TreeStorage
+
+# The most nodes that the drafter adds to one level.
+_MAX_LEVEL_NODES = 16
+
+
+def level_width(shape: RoundShape) -> int:
+    """How many of a level's nodes get children. All of them must fit one ancestor mask."""
+    wanted = min(4 if shape.num_drafts < 16 else 8, shape.num_drafts)
+    return min(wanted, int(NODES) // max(shape.draft_depth - 1, 1))
+
+
+class TreeDrafter:
+    def __init__(
+        self, speculator: AccelSpeculator, storage: TreeStorage, shapes: list[RoundShape]
+    ) -> None:
+        self._speculator, self._storage = speculator, storage
+        self._layers = layers_named(speculator.vllm_config, speculator.attention_layer_names())
+        rows, depth = max(shape.rows for shape in shapes), speculator.num_speculative_steps
+        nodes, steps = max(shape.num_drafts for shape in shapes), triton.next_power_of_2(depth)
+        self._half = max(min(triton.next_power_of_2(nodes), _MAX_LEVEL_NODES), steps)
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(shape, dtype=dtype, device=speculator.device)
+
+        pool = (rows, depth, 2 * self._half)
+        self._pool = (zeros(*pool), zeros(*pool), zeros(*pool, dtype=torch.float32) - torch.inf)
+        self._branches = Branches(zeros(rows, steps, steps), zeros(rows, steps))
+        # The inputs of a level's pass that the speculator has no buffer for.
+        self._slot_mapping = zeros(rows * self._half, dtype=torch.int64)
+        self._idx_mapping = zeros(rows * self._half, dtype=torch.int64)
+        self._parent_tokens = zeros(rows * self._half, dtype=torch.int64)
+        self._seq_lens = zeros(rows)
+        self._ancestors = zeros(rows, int(NODES), dtype=torch.int64)
+
+    def draft(self, verified: VerifiedBatch, shape: RoundShape) -> torch.Tensor:
+        """Store each request's tree. Returns its chain [rows, k], for a step that takes no tree."""
+        speculator, rows, depth = self._speculator, shape.rows, shape.draft_depth
+        candidates = speculator.first_candidates(verified)
+        hidden_states = speculator.hidden_states[:rows].clone()
+        last_positions = speculator.input_buffers.positions[:rows].clone()
+        for level in range(depth):
+            self._grow(shape, level, candidates, last_positions)
+            if level + 1 < depth:
+                candidates, hidden_states = self._run_level(verified, shape, level, hidden_states)
+
+        chain = speculator.draft_tokens[:rows]
+        if speculator.lookup is not None:
+            branches = self._branches
+            speculator.revise(chain, depth, verified.num_sampled, verified.num_wrong, branches)
+            kernels.add_branches_kernel[rows, depth](
+                *self._pool, *branches, depth, branches.scores.shape[1], self._half, num_warps=1
+            )
+        kernels.select_kernel[(rows,)](
+            *(self._storage.nodes, self._storage.ancestors, speculator.idx_mapping, *self._pool),
+            *(depth, self._half, triton.next_power_of_2(depth * 2 * self._half)),
+        )
+        return chain
+
+    def _grow(
+        self, shape: RoundShape, level: int, candidates: torch.Tensor, last_positions: torch.Tensor
+    ) -> None:
+        speculator, count = self._speculator, candidates.shape[1] // 2
+        inputs, tables = speculator.input_buffers, speculator.block_tables
+        group = speculator.only_cache_group()
+        block_table = tables.block_tables[group].gpu
+        kernels.grow_kernel[(shape.rows,)](
+            *(*self._pool, candidates, speculator.draft_tokens, speculator.idx_mapping),
+            *(last_positions, block_table, block_table.stride(0)),
+            *(inputs.input_ids, inputs.positions, self._slot_mapping, self._idx_mapping),
+            *(self._parent_tokens, self._seq_lens, self._ancestors),
+            *(level, shape.draft_depth, len(candidates) // shape.rows, level_width(shape)),
+            BLOCK_SIZE=tables.block_sizes[group],
+            COUNT=count,
+            PADDED_COUNT=triton.next_power_of_2(count),
+            PADDED_WIDTH=min(8, self._half),
+            HALF=self._half,
+            num_warps=1,
+        )
+
+    def _run_level(
+        self, verified: VerifiedBatch, shape: RoundShape, level: int, hidden_states: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The candidates after each of the level's best nodes, and those nodes' hidden states."""
+        speculator, width, step = self._speculator, level_width(shape), level + 1
+        num_tokens = shape.rows * width
+        parents = self._parent_tokens[:num_tokens]
+        torch.index_select(hidden_states, 0, parents, out=speculator.hidden_states[:num_tokens])
+        mask = TreeMask(
+            seq_lens=self._seq_lens[: shape.rows],
+            ancestors=self._ancestors[: shape.rows, : step * width],
+            query_len=width,
+            draft_step=step,
+            chain_query_len=1,
+            extra_keys=step * width - step,
+        )
+        slots = dict.fromkeys(speculator.attention_layer_names(), self._slot_mapping[:num_tokens])
+        with attending_by(mask, self._layers, speculator.context.backend):
+            return speculator.next_candidates(
+                self._idx_mapping[:num_tokens], verified.attn_metadata, slots
+            )
