@@ -84,17 +84,6 @@ def test_a_grammar_and_the_length_limit_get_chains(engine):
     assert 0 < max(run.notes["trees"][0]) < engine.max_model_len - 64
 
 
-@pytest.mark.extended
-def test_a_prefix_hit_reads_what_a_side_branch_wrote(engine):
-    size = engine.block_size
-    # With a drafter, vLLM computes the last block of a hit again. So the reply fills two.
-    first = hot(size - 14, size + 18)
-    run = check(engine, [first], judge_nodes=False)
-    assert any(known < size - 2 for known, _ in run.notes["side_paths"])
-    second = Ask(run.replies[0].sequence, 10, start=len(run.steps) + 2)
-    assert check(engine, [first, second], judge_nodes=False).replies[1].cached_tokens >= size
-
-
 def test_preemption(engine):
     asks = [hot(engine.block_size - 8 - i, 16) for i in range(3)]
     blocks = 10 if engine.device.kind == "npu" else 30

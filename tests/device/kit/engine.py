@@ -72,7 +72,12 @@ class Engine:
             head = {} if method == "mtp" else {"model": str(folder / "head")}
             speculation = {"method": method, "num_speculative_tokens": setup.k, **head}
             if setup.auto:  # the reference is the plain drafter
-                speculation |= {"method": "auto", "lean_drafter": False, "lookup": False}
+                speculation |= {
+                    "method": "auto",
+                    "lean_drafter": False,
+                    "lookup": False,
+                    "tree_nodes": 0,
+                }
             arguments["speculative_config"] = speculation | setup.speculation
         return arguments | setup.arguments
 

@@ -1,13 +1,14 @@
 """Checks for an engine that drafts trees. The usual checks judge only the chain inside each."""
 
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import cycle
 from unittest.mock import patch
 
 import torch
 
-from tests.device.kit import checks
+from tests.device.kit import checks, conditions
 
 
 @dataclass(frozen=True)
@@ -117,3 +118,20 @@ def missed_move(host):
     yield
     with torch.inference_mode():
         layers[0] = first
+
+
+def small_lm_head_blocks(host):
+    """At start-up: give the tiny vocabulary enough blocks for a node to have several children."""
+    from vllm_accel.worker.v2.spec_decode.lean import kernels
+
+    patch.object(kernels, "BLOCK", 128).start()
+    return nullcontext()
+
+
+@contextmanager
+def scripted_choices(choices, host):
+    """Under `method: auto`, take each step's depth, or its tree's size, from `choices`."""
+    scheduler, script = host.scheduler, cycle(choices)
+    choose = patch.object(scheduler.depth_policy, "choose", lambda *_: next(script))
+    with conditions.depth_policy(host), choose:
+        yield

@@ -166,12 +166,12 @@ def select_kernel(  # type: ignore[no-untyped-def]
         level, place = tl.maximum(chosen, 0) // (2 * HALF), tl.maximum(chosen, 0) % (2 * HALF)
         above = tl.where(level > 0, (level - 1) * 2 * HALF + tl.load(parents_ptr + at), -2)
         parents = tl.sum(tl.where(chosen[None, :] == above[:, None], nodes[None, :], 0), axis=1)
-        nodes_ptr += req_idx * FIELDS * NODES + nodes
-        tl.store(nodes_ptr + TOKEN * NODES, tl.where(found, tl.load(tokens_ptr + at), -1))
-        tl.store(nodes_ptr + PARENT * NODES, parents)
-        tl.store(nodes_ptr + DEPTH * NODES, tl.where(nodes > 0, level + 1, 0))
+        table_ptr = nodes_ptr + req_idx * FIELDS * NODES + nodes
+        tl.store(table_ptr + TOKEN * NODES, tl.where(found, tl.load(tokens_ptr + at), -1))
+        tl.store(table_ptr + PARENT * NODES, parents)
+        tl.store(table_ptr + DEPTH * NODES, tl.where(nodes > 0, level + 1, 0))
         from_drafter = tl.where(place >= HALF, place - HALF, draft_depth)
-        tl.store(nodes_ptr + FROM_DRAFTER * NODES, from_drafter)
+        tl.store(table_ptr + FROM_DRAFTER * NODES, from_drafter)
 
         one, node = tl.zeros([NODES], tl.int64) + 1, nodes
         ancestors = one
