@@ -105,5 +105,5 @@ def build(flags, variables):
         "kept_in_sleep": config.model_config.sleep_preserve_parameter_names,
         "drafter": draft and draft.hf_config.to_dict(),
     }
-    method = speculation and speculation.method
+    method = speculation and (speculation.custom_method or speculation.method)
     return Outcome(None, False, method, draft_depths(config), facts, "\n".join(_Lines.lines))

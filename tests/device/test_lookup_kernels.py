@@ -52,15 +52,23 @@ class Rig:
 
     def revise(self, rows, depth):
         """`rows` holds (slot, sampled, rejected, the head's k drafts). Returns the drafts."""
+        step = self._step(rows, depth)
+        self.lookup.revise(step, self.temperature, self.cache)
+        return step.drafts.tolist()
+
+    def draft(self, rows, depth):
+        step = self._step(rows, depth)
+        self.lookup.draft(step)
+        return step.drafts.tolist()
+
+    def _step(self, rows, depth):
         from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 
         self.history.tokens.copy_(self._tokens)
         self.history.lengths.copy_(self._lengths)
         dtypes = (torch.int64, torch.int32, torch.int32, torch.int64)
         columns = zip(zip(*rows, strict=True), dtypes, strict=True)
-        step = Drafted(*(torch.tensor(c, dtype=d).to(self.where) for c, d in columns), depth)
-        self.lookup.revise(step, self.temperature, self.cache)
-        return step.drafts.tolist()
+        return Drafted(*(torch.tensor(c, dtype=d).to(self.where) for c, d in columns), depth)
 
     def once(self, tokens, heads):
         self.lookup.add_request(0)

@@ -82,7 +82,7 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
         ([], {"num_speculative_tokens": 17}, "16 or less"),
         ([], {"num_speculative_tokens": 10**9}, "16 or less"),
         # Not our speculator, so it passes the limit on k and reaches the NPU's own table.
-        ([], {"method": "ngram", "model": None, "num_speculative_tokens": 17}, r"method \(ngram"),
+        ([], {"method": "draft_model", "num_speculative_tokens": 17}, r"method \(draft_model"),
         (["--quantization=ascend"], {}, "vllm-ascend's. Leave it out"),
         (["--no-such-flag"], {}, "unrecognized arguments: --no-such-flag"),
     ],

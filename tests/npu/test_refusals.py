@@ -92,7 +92,6 @@ CASES = [
     ("this block size", "16", {"block_size": 16}),
     ("this context length", "300000", llama(max_position_embeddings=300_000)),
     ("this batch size", "5000", {"max_num_seqs": 5000, "max_num_batched_tokens": 8192}),
-    ("this speculative method", "ngram", eagle(method="ngram", model=None, prompt_lookup_max=3)),
     ("this speculative method", "draft_model", eagle(method="draft_model")),
     ("adaptive verification", "enable_adaptive", eagle(enable_adaptive_verification=True)),
     (

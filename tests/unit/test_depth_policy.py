@@ -178,3 +178,21 @@ def test_an_untried_position_is_taken_to_be_like_the_last():
 def test_a_stall_while_timing_does_not_stay_in_the_table():
     timed = {0: [(1, 9.0), (2, 1.1)], 1: [(1, 1.05), (2, 1.3)]}
     assert without_noise(timed) == {0: [(1, 1.05), (2, 1.1)], 1: [(1, 1.05), (2, 1.3)]}
+
+
+def depths_with_trials(policy, requests, reports, tried, accepted):
+    """Every step's depth, while lookup alone sends these trials for each request."""
+    depths = []
+    for _ in range(reports):
+        depths += [policy.choose(Load(requests, 256)) for _ in range(8)]
+        policy.observe_trials([n * requests for n in tried], [n * requests for n in accepted], 8)
+    return depths
+
+
+@pytest.mark.parametrize("requests", [1, 8, 64])
+def test_lookup_alone_never_probes_and_resumes_when_copying_starts(requests):
+    policy = DepthPolicy(7, table())
+    fresh = depths_with_trials(policy, requests, 400, [8] + [0] * 6, [0] * 7)
+    assert not any(fresh[256:])
+    copying = depths_with_trials(policy, requests, 6, [1] * 7, [1] * 7)
+    assert copying[-1] > 0

@@ -30,6 +30,6 @@ def test_a_speculator_that_is_not_ours(switch):
     [(object(), 64, "unwatermarked"), (None, 2**24 + 1, "--max-model-len")],
 )
 def test_what_the_kernels_cannot_serve(watermarker, max_model_len, cause):
-    speculator = SimpleNamespace(draft_watermarker=watermarker)
+    speculator = SimpleNamespace(draft_watermarker=watermarker, vocab_size=8)
     with pytest.raises(AccelError, match=cause):
         build_lookup(speculator, SimpleNamespace(max_model_len=max_model_len))

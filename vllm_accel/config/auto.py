@@ -10,7 +10,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm_accel.compat.front_end import SpeculatorsSettings
 from vllm_accel.config.capacity import estimate_capacity, has_delta_net
 from vllm_accel.config.checkpoints import declares_mtp, recognise_head
-from vllm_accel.config.default import target_weights
+from vllm_accel.config.default import lacks_mtp_tensors, target_weights
+from vllm_accel.config.lookup import LOOKUP, lookup_options, offer_lookup, with_ngram_as_lookup
 from vllm_accel.config.options import (
     CEILING,
     HYBRID_CEILING,
@@ -34,13 +35,17 @@ def resolve_speculation(
     args: EngineArgs, target: ModelConfig, parallel: ParallelConfig
 ) -> tuple[dict[str, Any] | None, SpeculationOptions]:
     """vLLM's speculative settings, with the --spec-* flags folded in, and our own."""
-    settings = given_settings(args)
+    settings = with_ngram_as_lookup(given_settings(args))
     if settings and not any(settings.get(key) for key in ("method", "model", "subfolder")):
         settings["method"] = "auto"
+    if not settings and target.runner_type == "generate" and not declares_mtp(target):
+        offer_lookup()
     if settings.get("method") == "none" or not settings:
         return None, SpeculationOptions.parse({}, args.additional_config)
     auto = settings.get("method") == "auto"
     options = SpeculationOptions.parse(settings, args.additional_config, auto=auto)
+    if settings.get("method") == LOOKUP or (auto and not _has_drafter(settings, target)):
+        options = lookup_options(settings, options)
     settings = {key: value for key, value in settings.items() if key not in keys_of(SPECULATION)}
     if (depth := settings.get("num_speculative_tokens")) is not None:
         settings["num_speculative_tokens"] = int(float(depth))
@@ -144,9 +149,17 @@ def _fixed_depth_reason(target: ModelConfig, parallel: ParallelConfig) -> str | 
 def _method(settings: dict[str, Any], target: ModelConfig) -> str:
     if (head := settings.get("model")) is not None:
         return recognise_head(head, settings.get("revision"))
-    if declares_mtp(target):
+    if _has_drafter(settings, target):
         return "mtp"
-    raise AccelError(
-        f"method 'auto' needs a drafter, and {target.model!r} has no single-module MTP head. Add "
-        '"model": an EAGLE or EAGLE-3 checkpoint to --speculative-config.'
+    logger.info(
+        'vllm_accel: no "model" is given and %r has no single-module MTP drafter, so drafts come '
+        "from lookup alone.",
+        target.model,
     )
+    return LOOKUP
+
+
+def _has_drafter(settings: dict[str, Any], target: ModelConfig) -> bool:
+    if settings.get("model") or settings.get("subfolder"):
+        return True
+    return declares_mtp(target) and not lacks_mtp_tensors(target, target_weights(target))

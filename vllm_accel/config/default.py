@@ -38,6 +38,17 @@ def bundles_mtp(target: ModelConfig) -> bool:
     )
 
 
+def lacks_mtp_tensors(target: ModelConfig, weights: Weights) -> bool:
+    """Whether these weights are known to hold no MTP drafter."""
+    known = target.hf_config.model_type.startswith(DEFAULT_FAMILIES) or hasattr(
+        target.hf_text_config, "num_nextn_predict_layers"
+    )
+    # DeepSeek's is stored as one more layer.
+    signs = ("mtp", "nextn", "eh_proj", f"layers.{target.get_total_num_hidden_layers()}.")
+    found = any(sign in name for name in weights.tensors for sign in signs)
+    return bool(known and weights.tensors and not found)
+
+
 def conflict(args: EngineArgs, target: ModelConfig, parallel: ParallelConfig) -> str | None:
     """The first setting that speculation would break, or make much slower."""
     return next((name for name, holds in _conflicts(args, target, parallel) if holds), None)

@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 from vllm_accel.config.checkpoints import mtp_config
-from vllm_accel.config.default import DEFAULT_FAMILIES
+from vllm_accel.config.default import lacks_mtp_tensors
 from vllm_accel.config.drafter_tensors import Layout, layout_of, tensor_faults
 from vllm_accel.config.options import SPECULATION
 from vllm_accel.config.weights import Weights, read_weights
@@ -76,17 +76,10 @@ def check_drafter(speculation: SpeculativeConfig, weights: Weights) -> None:
 
 
 def _bundled_faults(speculation: SpeculativeConfig, weights: Weights) -> Iterator[str]:
-    target = speculation.target_model_config
-    known = target.hf_config.model_type.startswith(DEFAULT_FAMILIES) or hasattr(
-        target.hf_text_config, "num_nextn_predict_layers"
-    )
-    # DeepSeek's is stored as one more layer.
-    signs = ("mtp", "nextn", "eh_proj", f"layers.{target.get_total_num_hidden_layers()}.")
-    found = any(sign in name for name in weights.tensors for sign in signs)
-    if speculation.method == "mtp" and known and weights.tensors and not found:
+    if speculation.method == "mtp" and lacks_mtp_tensors(speculation.target_model_config, weights):
         yield (
             "the checkpoint has no MTP tensors, which fine-tuning often drops. Give the original "
-            f'checkpoint as "model" in {SPECULATION}, or use "method": "none".'
+            f'checkpoint as "model" in {SPECULATION}, or use "method": "auto" for lookup alone.'
         )
 
 

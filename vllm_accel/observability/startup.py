@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 from vllm.config import VllmConfig
 
+from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.logger import logger
 from vllm_accel.observability.coverage import CaptureCost, Coverage
@@ -51,7 +52,10 @@ def describe_drafter(config: VllmConfig) -> str:
     if config.speculative_config is None:
         return "none"
     options, depths = SpeculationOptions.of(config), "/".join(map(str, draft_depths(config)))
-    parts = [config.speculative_config.method, f"depth {depths}"]
+    method = config.speculative_config.custom_method or config.speculative_config.method
+    if method == LOOKUP:
+        return f"lookup alone, depth {depths}"
+    parts = [method, f"depth {depths}"]
     parts += ["lean"] * options.lean_drafter + ["lookup"] * options.lookup
     return ", ".join(parts)
 

@@ -6,7 +6,9 @@ from vllm.platforms.interface import Platform
 
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.compat import front_end as front_end_compat
+from vllm_accel.compat.methods import register_method
 from vllm_accel.compilation.sizes import apply_capture_plan, check_graph_limit
+from vllm_accel.config.lookup import LOOKUP, LookupConfig
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.platform import relay
 from vllm_accel.platform.failed import end_commands_with_one_line
@@ -21,6 +23,14 @@ SCHEDULERS = "vllm_accel.scheduling.scheduler"
 
 
 class AccelPlatform(Platform):
+    def __init__(self) -> None:
+        super().__init__()
+        register_method(LOOKUP, LookupConfig)
+
+    @classmethod
+    def runs_vllms_ngram_kernels(cls) -> bool:
+        return cls.device_backend().capabilities.known_to_vllm
+
     @classmethod
     def device_backend(cls) -> DeviceBackend:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Live acceptance by draft position."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 # What is assumed before the first round. It counts as a few drafts, and fades like them.
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.7, 4.0
@@ -28,6 +28,13 @@ class Acceptance:
             for position in range(min(accepted + 1, drafted)):
                 self._tried[position] += count
                 self._accepted[position] += count * (position < accepted)
+
+    def add_trials(self, tried: Sequence[int], accepted: Sequence[int], half_lives: float) -> None:
+        """Add counts by position, and let the older ones fade by at least `half_lives`."""
+        if tried[0]:  # else the evidence could fade to nothing
+            self._fade(0.5 ** max(half_lives, tried[0] / HALF_LIFE_DRAFTS))
+        self._tried = [old + new for old, new in zip(self._tried, tried, strict=True)]
+        self._accepted = [old + new for old, new in zip(self._accepted, accepted, strict=True)]
 
     def forget(self, keep: float) -> None:
         """Let old evidence count as `keep` requests at most."""

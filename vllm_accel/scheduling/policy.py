@@ -3,9 +3,10 @@
 A "depth" beyond `max_depth` stands for a tree of that many nodes, `max_depth` deep.
 """
 
+from collections.abc import Sequence
 from math import sqrt
 
-from vllm_accel.scheduling.acceptance import Acceptance
+from vllm_accel.scheduling.acceptance import HALF_LIFE_STEPS, Acceptance
 from vllm_accel.scheduling.costs import CostModel, CostTable, Load
 from vllm_accel.scheduling.prompts import PromptRate
 from vllm_accel.scheduling.trees import TreeGain
@@ -18,6 +19,8 @@ DWELL_STEPS, CLEAR_GAIN = 12, 0.15
 PROBE_DRAFTS = 16
 # Probes may cost this share of the time.
 PROBE_BUDGET, MIN_PROBE_GAP = 0.005, 128
+# At depth 0, lookup's trials fade this fast, so that drafting resumes soon after copying does.
+IDLE_HALF_LIFE_STEPS = 24
 
 
 class DepthPolicy:
@@ -28,6 +31,7 @@ class DepthPolicy:
         self.prompt_rate = PromptRate()
         self.costs = CostModel(table)
         self.depth: int | None = None  # the settled depth; a probe does not change it
+        self.has_trials = False  # if so, it needs neither verified drafts nor probes
         self._steps_held = 0
         self._steps_since_probe = 0
         self._probe_drafts_left = 0
@@ -49,6 +53,12 @@ class DepthPolicy:
             return 1
         return self.depth
 
+    def observe_trials(self, tried: Sequence[int], accepted: Sequence[int], steps: int) -> None:
+        """Add what the deepest drafts would have gained in these steps, verified or not."""
+        self.has_trials = True
+        half_life = HALF_LIFE_STEPS if self.depth else IDLE_HALF_LIFE_STEPS
+        self.acceptance.add_trials(tried, accepted, steps / half_life)
+
     def _rates(self, load: Load, trees: bool) -> dict[int, float]:
         """A request's tokens for each second that decoding takes, by depth."""
         chains, rates = self.acceptance.tokens_by_depth(), {}
@@ -69,6 +79,8 @@ class DepthPolicy:
 
     def _probe(self, load: Load, loss: float) -> bool:
         """Whether this step drafts to learn. Each that does wastes `loss` of its time."""
+        if self.has_trials:
+            return False
         if self._probe_drafts_left <= 0:
             self._steps_since_probe += 1
             probe_steps = max(1, PROBE_DRAFTS / load.requests)

@@ -19,7 +19,13 @@ from vllm_accel.config.options import (
     draft_depths,
 )
 from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
-from vllm_accel.scheduling.messages import OutputWithCosts, TreeOutput, TreeStep
+from vllm_accel.scheduling.messages import (
+    TRIAL_STEPS,
+    OutputWithCosts,
+    OutputWithTrials,
+    TreeOutput,
+    TreeStep,
+)
 from vllm_accel.scheduling.policy import DepthPolicy
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
@@ -102,6 +108,10 @@ class AutoDepthScheduler(TreeScheduler):
 
     def _observe_acceptance(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         drafts, policy = step.scheduled_spec_decode_tokens, self.depth_policy
+        if isinstance(output, OutputWithTrials):
+            policy.observe_trials(output.tried, output.accepted, TRIAL_STEPS)
+        if policy.has_trials:
+            return
         accepted = [len(tokens) - 1 for tokens in output.sampled_token_ids]
         if isinstance(output, TreeOutput):
             rows = len(accepted)

@@ -127,7 +127,7 @@ def _finished_rounds(reply):
 
 def _draft_faults(models, reply, hidden_states):
     rounds = _finished_rounds(reply)
-    if not rounds or (models.samples_drafts and reply.ask.temperature):
+    if not (rounds and models.drafter) or (models.samples_drafts and reply.ask.temperature):
         return
     if strays := [r for r in rounds if not all(0 <= d < VOCAB_SIZE for d in r.drafts)]:
         yield f"drafts {strays[0].drafts} are no tokens, in {strays[0].step}"

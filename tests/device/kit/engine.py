@@ -79,6 +79,10 @@ class Engine:
                     "tree_nodes": 0,
                 }
             arguments["speculative_config"] = speculation | setup.speculation
+        elif setup.k:
+            method = "auto" if setup.auto else "lookup"
+            speculation = {"method": method, "num_speculative_tokens": setup.k}
+            arguments["speculative_config"] = speculation | setup.speculation
         return arguments | setup.arguments
 
     def start(self):

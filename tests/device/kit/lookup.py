@@ -137,3 +137,11 @@ def check_rule(run, vocab_size):
         counts["head", "drafts"] + counts["lookup", "drafts"] + unjudged
     )
     return counts
+
+
+def copied(history, count, vocab_size):
+    """The drafts of lookup alone."""
+    position, _ = best_span(history, [], vocab_size)
+    span = history[-1 if position is None else position :]
+    tokens = [span[step % len(span)] for step in range(count)]
+    return [token if 0 <= token < vocab_size else 0 for token in tokens]

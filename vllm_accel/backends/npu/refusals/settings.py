@@ -14,6 +14,7 @@ from vllm_accel.backends.npu.refusals.base import (
     speculative_keys,
     unless,
 )
+from vllm_accel.config.lookup import LOOKUP
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -68,7 +69,8 @@ def _other_cache_dtype(config: "VllmConfig") -> str:
 
 def _other_method(config: "VllmConfig") -> str:
     spec = config.speculative_config
-    return "" if spec is None else unless(spec.method in SPECULATIVE_METHODS, spec.method)
+    method = spec and (spec.custom_method or spec.method)
+    return unless(method in (None, LOOKUP, *SPECULATIVE_METHODS), method)
 
 
 def _several_mtp_layers(config: "VllmConfig") -> str:
@@ -137,7 +139,7 @@ REFUSALS = (
         ),
         f"Pass --max-num-seqs {MAX_NUM_SEQS} or less.",
     ),
-    Refusal("this speculative method", _other_method, "Use eagle, eagle3 or mtp."),
+    Refusal("this speculative method", _other_method, "Use auto, eagle, eagle3, mtp or lookup."),
     Refusal(
         "adaptive verification",
         speculative_keys("enable_adaptive_verification"),

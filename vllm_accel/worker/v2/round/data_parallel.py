@@ -52,7 +52,7 @@ def padded_as_agreed(
     if (
         drafter
         and shape.draft_depth > 1
-        and drafter.padded_rows(sync_state.num_reqs) != desc.num_reqs
+        and drafter.padded_rows(sync_state.num_reqs) not in (None, desc.num_reqs)
     ):
         return "data-parallel ranks pad their drafts differently"
     if desc.num_reqs == shape.rows:

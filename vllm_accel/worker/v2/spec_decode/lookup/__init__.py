@@ -1,1 +1,1 @@
-"""Drafts copied from earlier in the same request, where they beat the drafter's."""
+"""Drafts copied from earlier text: where they beat the drafter's, or with no drafter."""

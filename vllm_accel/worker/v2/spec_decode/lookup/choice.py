@@ -30,11 +30,12 @@ FROM_HEAD = tl.constexpr(3)  # how many of those are the drafter's
 HEAD_TOKEN = tl.constexpr(4)  # the drafter's first draft, used or not
 UNUSED_TOKEN = tl.constexpr(5)  # the first draft of the source that was passed over
 THRESHOLD_DELTA = tl.constexpr(6)  # how the threshold moves if the reply goes on with that token
-RECORD_SIZE = tl.constexpr(7)
+NEXT_POSITION = tl.constexpr(7)  # with no drafter: see `copying.py`. It counts from 1
+RECORD_SIZE = tl.constexpr(8)
 
 
 @triton.jit
-def _count(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[no-untyped-def]
+def count_drafts(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[no-untyped-def]
     """Add the pending drafts to the counts [drafter or lookup, verified or accepted]."""
     verified = tl.minimum(num_sampled + num_rejected - 1, tl.load(record_ptr + DEPTH))
     accepted = tl.minimum(num_sampled - 1, verified)
@@ -128,7 +129,7 @@ def _choose_kernel(  # type: ignore[no-untyped-def]
         drafts_ptr += row * k
         length = tl.minimum(tl.load(lengths_ptr + req_idx), width)
         num_rejected = tl.load(num_rejected_ptr + row).to(tl.int32)
-        _count(record_ptr, counts_ptr + req_idx * 4, num_sampled, num_rejected)
+        count_drafts(record_ptr, counts_ptr + req_idx * 4, num_sampled, num_rejected)
         threshold = _learn(record_ptr, tl.load(history_ptr + length - num_sampled))
 
         found, sources, tokens, score = best_spans(

@@ -1,4 +1,4 @@
-"""Revises the drafter's finished drafts, in two launches that a graph can capture."""
+"""Revises the drafter's finished drafts, or drafts alone, in launches that a graph can capture."""
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from vllm_accel.errors import AccelError
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches, find_branches
 from vllm_accel.worker.v2.spec_decode.lookup.choice import FROM_HEAD, Chooser
+from vllm_accel.worker.v2.spec_decode.lookup.copying import Copier
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
 from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
 from vllm_accel.worker.v2.spec_decode.lookup.search import POSITIONS, new_keys, search
@@ -28,6 +29,7 @@ class Lookup:
         max_num_reqs, device = len(history.lengths), history.lengths.device
         self._keys = new_keys(max_num_reqs, k, device)
         self._chooser = Chooser(max_num_reqs, k, device)
+        self.copier = Copier(self._chooser, k)
         self._copy: tuple[np.ndarray, torch.Event] | None = None
 
     def revise(
@@ -44,6 +46,11 @@ class Lookup:
         self._chooser(step, self._history, self._keys, splits)
         if logits is not None and step.depth:
             set_one_hot(step, self._chooser.copied, temperature, logits)
+
+    def draft(self, step: Drafted) -> None:
+        """With no drafter, fill all of `step.drafts`. Call it after every step, at depth 0 too."""
+        splits = search(step._replace(depth=1), self._history, self._keys)
+        self.copier(step, self._history, self._keys, splits)
 
     def num_from_drafter(self) -> torch.Tensor:
         """[max_num_reqs] How many of each request's pending drafts count as the drafter's."""
@@ -82,15 +89,18 @@ def _by_source(counts: np.ndarray) -> dict[str, dict[str, int]]:
 
 
 def build_lookup(speculator: DraftModelSpeculator, states: RequestState) -> Lookup:
-    """Call it before any request is added, and before the KV cache is sized."""
     if speculator.draft_watermarker is not None:
         raise AccelError(f"lookup would leave the tokens that it drafts unwatermarked. {_TURN_OFF}")
+    return Lookup(request_history(states, speculator.vocab_size), states.num_speculative_steps)
+
+
+def request_history(states: RequestState, vocab_size: int) -> History:
+    """Call it before any request is added, and before the KV cache is sized."""
     if states.max_model_len > int(POSITIONS):
         raise AccelError(f"lookup needs a --max-model-len of {int(POSITIONS)} or less. {_TURN_OFF}")
     _move_history_to_device(states)
-    vocab_size = min(states.vocab_size, speculator.vocab_size)
-    history = History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
-    return Lookup(history, states.num_speculative_steps)
+    vocab_size = min(states.vocab_size, vocab_size)
+    return History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
 
 
 def _move_history_to_device(states: RequestState) -> None:

@@ -1,0 +1,46 @@
+"""What a model with no drafter is given."""
+
+import pytest
+
+from tests.config.checkpoints import QWEN_9B, QWEN_9B_TENSORS, write
+
+
+@pytest.mark.parametrize("given", [{"method": "auto"}, {"lookup": True}])
+def test_auto_drafts_by_lookup_alone(build, llama, given):
+    built = build(llama, **given)
+    assert (built.method, built.depths) == ("lookup", [0, 1, 2, 3, 5, 7]), built.error
+    options = built.facts["options"]
+    assert options.lookup and not options.lean_drafter and "lookup alone" in built.log
+
+
+def test_so_does_a_fine_tune_that_dropped_its_mtp_tensors(build, tmp_path):
+    target = write(tmp_path, QWEN_9B, {"model.weight": QWEN_9B_TENSORS["model.weight"]})
+    assert build(target, method="auto").method == "lookup"
+
+
+def test_the_method_lookup_keeps_its_depth(build, llama):
+    built = build(llama, method="lookup", num_speculative_tokens=4)
+    assert (built.method, built.depths, built.facts["options"].lookup) == ("lookup", [4], True)
+
+
+def test_a_gpu_keeps_vllms_ngram(build, llama):
+    assert build(llama, method="ngram", num_speculative_tokens=4).method == "ngram"
+
+
+def test_lookup_is_offered_unless_speculation_was_turned_off(build, llama):
+    assert build(llama).log.count('{"method": "auto"}') == 1
+    assert "speculation is off" not in build(llama, method="none").log
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"method": "lookup"}, "needs num_speculative_tokens"),
+        ({"method": "auto", "lookup": False}, "leaves nothing to draft"),
+        ({"method": "auto", "lean_drafter": True}, "Remove lean_drafter"),
+        ({"method": "lookup", "num_speculative_tokens": 2, "model": "x"}, "Remove model"),
+    ],
+)
+def test_bad_settings_get_one_line(build, llama, given, message):
+    built = build(llama, **given)
+    assert built.ours and message in built.error and "\n" not in built.error, built.error
