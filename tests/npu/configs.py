@@ -36,6 +36,10 @@ def qwen3_5(**settings):
     return model("qwen3_5_text", "Qwen3_5ForCausalLM", **{"head_dim": 256} | settings)
 
 
+def deepseek(**settings):
+    return model("deepseek_v3", "DeepseekV3ForCausalLM", **{"num_key_value_heads": 2} | settings)
+
+
 def qwen3_moe(**settings):
     return model("qwen3_moe", "Qwen3MoeForCausalLM", **settings)
 

@@ -15,8 +15,9 @@ from tests.npu.configs import SHAPE, make_config, model
 from vllm_accel.errors import AccelError
 
 LAYERS = SHAPE["num_hidden_layers"]
-# Transformers adds the residual itself, and rotates queries and keys apart.
-THROUGH_TRANSFORMERS = {"rms_norm": 2 * LAYERS + 1, "rotary_mul": 2 * LAYERS, "swiglu": LAYERS}
+# Transformers adds the MLP's residual itself.
+THROUGH_TRANSFORMERS = {"rms_norm": LAYERS + 1}
+THROUGH_TRANSFORMERS |= dict.fromkeys(("add_rms_norm", "apply_rotary_pos_emb", "swiglu"), LAYERS)
 # Qwen3 also normalises its queries and keys.
 NATIVE = {"rms_norm": 2 * LAYERS + 1, "add_rms_norm": 2 * LAYERS, "mrope": LAYERS, "swiglu": LAYERS}
 

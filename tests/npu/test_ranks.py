@@ -8,7 +8,7 @@ import pytest
 from torch_npu import npu
 from transformers import AutoConfig
 
-from tests.npu.configs import SHAPE, llama, make_config, model, qwen3_moe
+from tests.npu.configs import SHAPE, deepseek, llama, make_config, model, qwen3_moe
 from vllm_accel.backends.base import current_backend
 from vllm_accel.backends.npu.ranks import HCCL_MODE, hccl_mode
 from vllm_accel.compilation import plan
@@ -55,6 +55,8 @@ QWEN3_8B, QWEN3_32B = shaped(QWEN3, 36, 4096, 12288, 32, 8), shaped(QWEN3, 64, 5
 LLAMA_70B = shaped(llama, 80, 8192, 28672, 64, 8)
 QWEN3_235B = shaped(qwen3_moe, 94, 4096, 12288, 64, 4, num_experts=128, moe_intermediate_size=1536)
 
+DEEPSEEK_V3 = shaped(deepseek, 61, 7168, 18432, 128, 128)
+
 
 @pytest.mark.parametrize("graphs_per_size", [8, 11])
 @pytest.mark.parametrize(
@@ -66,6 +68,7 @@ QWEN3_235B = shaped(qwen3_moe, 94, 4096, 12288, 64, 4, num_experts=128, moe_inte
         (LLAMA_70B, 8, 1, "auto"),
         (QWEN3_235B, 16, 1, "auto"),
         (QWEN3_235B, 4, 4, 3),
+        (DEEPSEEK_V3, 16, 1, 0),
     ],
 )
 def test_a_real_model_gets_a_plan_with_no_graph_flag(

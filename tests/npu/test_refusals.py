@@ -7,7 +7,16 @@ import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
-from tests.npu.configs import compressed, eagle, llama, make_config, model, qwen3_5, qwen3_moe
+from tests.npu.configs import (
+    compressed,
+    deepseek,
+    eagle,
+    llama,
+    make_config,
+    model,
+    qwen3_5,
+    qwen3_moe,
+)
 from vllm_accel.backends.npu.refusals import REFUSALS, families
 from vllm_accel.errors import AccelError
 
@@ -42,7 +51,11 @@ CASES = [
         VISION | {"compilation_config": {"cudagraph_mm_encoder": True}},
     ),
     ("this block size", "192", qwen3_5() | {"block_size": 192}),
-    ("latent attention", "DeepseekV3", model("deepseek_v3", "DeepseekV3ForCausalLM")),
+    ("latent attention of this shape", "kv_lora_rank 256", deepseek(kv_lora_rank=256)),
+    ("latent attention of this shape", "6 heads", deepseek(num_attention_heads=6, hidden_size=192)),
+    ("latent attention by other code", "VLLM_MLA", deepseek() | {"env": {"VLLM_MLA_DISABLE": "1"}}),
+    ("latent attention beside windows or recurrent layers", "V3", deepseek(sliding_window=8)),
+    ("so many drafts with latent attention", "16", deepseek() | eagle(num_speculative_tokens=16)),
     ("so many experts", "2048 experts", qwen3_moe(num_experts=2048)),
     ("int8 or expert layers this wide", "moe_inter", qwen3_moe(moe_intermediate_size=65_536)),
     ("int8 or expert layers this wide", "65536", compressed(intermediate_size=65_536)),

@@ -8,7 +8,16 @@ import pytest
 import torch_npu
 from vllm.config import StructuredOutputsConfig
 
-from tests.npu.configs import compressed, eagle, llama, make_config, model, qwen3_5, qwen3_moe
+from tests.npu.configs import (
+    compressed,
+    deepseek,
+    eagle,
+    llama,
+    make_config,
+    model,
+    qwen3_5,
+    qwen3_moe,
+)
 from vllm_accel.backends.npu.refusals import REFUSALS
 
 MTP = eagle(method="mtp", model=None)
@@ -27,6 +36,10 @@ ACCEPTED = {
     "Mistral, Mixtral, GLM-4, GLM-4.x MoE, Gemma 3 text, MiniMax-M2, Qwen3-Next": [
         model("glm4_moe", "Glm4MoeForCausalLM", num_nextn_predict_layers=1) | MTP,
         model("qwen3_next", "Qwen3NextForCausalLM"),
+    ],
+    "DeepSeek-V2, V3 and R1 with MTP, and Kimi-K2": [
+        deepseek(num_nextn_predict_layers=1) | MTP,
+        deepseek(num_attention_heads=128, num_key_value_heads=128),
     ],
     "Images through Qwen3.5's vision tower": [VISION | {"limit_mm_per_prompt": {"video": 0}}],
     "Images through Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE": [

@@ -157,5 +157,5 @@ def test_a_broken_rule_is_named_with_its_page(layout, change, rule):
 
 
 def test_an_argument_that_is_not_simulated_is_not_ignored():
-    with pytest.raises(SimulatorError, match="`softmax_lse_flag` is not simulated"):
-        attend(**Batch().arguments(softmax_lse_flag=True))
+    with pytest.raises(SimulatorError, match="`antiquant_mode` is not simulated"):
+        attend(**Batch().arguments(antiquant_mode=1))

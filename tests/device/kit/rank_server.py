@@ -25,6 +25,8 @@ EXIT_PATIENCE_S = 180
 
 
 class RanksServer(Server):
+    models_class = Models
+
     def __init__(self, setup, device, folder, log):
         self.setup, self.device, self.log, self._folder = setup, device, log, folder
         arguments = Engine._arguments(self, folder)
@@ -45,7 +47,7 @@ class RanksServer(Server):
         self._turns, self.stack = count(), ExitStack()
 
     def start(self):
-        self.models = Models(self.setup.recipe)
+        self.models = self.models_class(self.setup.recipe)
         self.models.save(self._folder)
         self.stack.enter_context(self.running(**self.environment))
         self.block_size = int(self.call("watch_block_size"))

@@ -67,6 +67,7 @@ class NpuMetadata(AttentionMetadata):
 class NpuMetadataBuilder(AttentionMetadataBuilder[NpuMetadata]):
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
+    metadata_class: ClassVar[type[NpuMetadata]] = NpuMetadata
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class NpuMetadataBuilder(AttentionMetadataBuilder[NpuMetadata]):
         common = common_attn_metadata
         # The runner makes this bound exact, because the backend declares `host_lengths`.
         assert common.seq_lens_cpu_upper_bound is not None
-        return NpuMetadata(
+        return self.metadata_class(
             common.query_start_loc_cpu[: common.num_reqs + 1],
             common.seq_lens_cpu_upper_bound,
             common.block_table_tensor,

@@ -41,6 +41,7 @@ class NpuBackend(DeviceBackend):
     def set_up_process(self) -> None:
         # vLLM's layers need a resolved platform, which in turn needs this module.
         from vllm_accel.backends.npu import experts, layers, model_setup  # noqa: F401
+        from vllm_accel.backends.npu.latent import layer  # noqa: F401
 
         # torch_npu reads these as it opens the device. The first gives each device's threads
         # their own share of the cores, unless the process is already bound to some.
@@ -78,8 +79,9 @@ class NpuBackend(DeviceBackend):
         from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 
         from vllm_accel.backends.npu.attention import NpuMetadataBuilder
+        from vllm_accel.backends.npu.latent.backend import LatentMetadataBuilder
 
-        return (NpuMetadataBuilder, GDNAttentionMetadataBuilder)
+        return (NpuMetadataBuilder, LatentMetadataBuilder, GDNAttentionMetadataBuilder)
 
     def tree_attention(self, mask: TreeMask) -> TreeAttention:
         from vllm_accel.backends.npu.tree_attention import NpuTreeAttention

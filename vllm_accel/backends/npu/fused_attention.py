@@ -14,8 +14,8 @@ import torch_npu
 
 _MASK_SIZE = 2048
 # Values of `sparse_mode`. Both align the last query with the last key.
-_CAUSAL = 3
-_BAND = 4
+CAUSAL = 3
+BAND = 4
 
 
 def new_causal_mask(device: torch.device) -> torch.Tensor:
@@ -90,11 +90,11 @@ class AttentionCall:
             "input_layout": "TND",
             "actual_seq_lengths": [*accumulate(query_lens)],
             "atten_mask": inputs.mask,
-            "sparse_mode": _CAUSAL,
+            "sparse_mode": CAUSAL,
         }
         if inputs.sliding_window is not None:
             window = {"pre_tokens": inputs.sliding_window - 1, "next_tokens": 0}
-            self._options |= {"sparse_mode": _BAND, **window}
+            self._options |= {"sparse_mode": BAND, **window}
         self.workspace_key: Hashable = (query.shape, kv_width, inputs.sliding_window)
 
     def run(self, seq_lens: list[int], workspace: torch.Tensor | None = None) -> None:

@@ -7,10 +7,11 @@ arguments.
 from collections.abc import Iterator
 
 from torch import nn
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
+from vllm_accel.backends.npu.latent.layer import NpuLatentAttention
 from vllm_accel.backends.npu.refusals import HEAD_SIZES
 from vllm_accel.backends.npu.routers import NpuRouter
 from vllm_accel.errors import AccelError
@@ -37,6 +38,13 @@ def _unsupported_needs(layer: nn.Module) -> Iterator[str]:
         yield kind.__name__
     if isinstance(layer, FusedMoERouter) and not isinstance(layer, NpuRouter):
         yield kind.__name__
+    if isinstance(layer, NpuLatentAttention):
+        if layer.rotary_emb is None or layer.rotary_emb.is_neox_style:
+            yield "latent attention without an interleaved rotary"
+        if layer.mla_attn.non_causal_multi_token_decode:
+            yield "two-way latent attention"
+    elif any(isinstance(child, MLAAttention) for child in layer.children()):
+        yield "a model's own latent attention"  # which would not write our cache
     if isinstance(layer, Attention):
         # Each of vLLM's subclasses masks in another way, which our metadata would ignore.
         if kind is not Attention:

@@ -8,7 +8,15 @@ import torch
 
 from vllm_accel.simulator.dispatch import DeviceOperator
 from vllm_accel.simulator.errors import SimulatorError
-from vllm_accel.simulator.operators import attention, cache, experts, layers, quantised, sampling
+from vllm_accel.simulator.operators import (
+    attention,
+    cache,
+    experts,
+    latent,
+    layers,
+    quantised,
+    sampling,
+)
 
 # The CPU kernel, its check and, where torch_npu's will not do, its meta kernel.
 _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
@@ -20,6 +28,7 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "npu_moe_gating_top_k": (experts.gating, experts.check_gating),
     "npu_moe_init_routing_v2": (experts.init_routing, experts.check_init_routing),
     "npu_moe_token_unpermute": (experts.unpermute, experts.check_unpermute),
+    "npu_interleave_rope": (latent.interleave_rope, latent.check_interleave_rope),
     "npu_mrope": (layers.mrope, layers.check_mrope),
     "npu_quant_matmul": (quantised.quant_matmul, quantised.check_quant_matmul),
     "npu_quantize": (quantised.quantize, quantised.check_quantize),
@@ -28,13 +37,18 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),
     "npu_swiglu": (layers.swiglu, layers.check_swiglu),
     "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p, sampling.meta),
+    "npu_transpose_batchmatmul": (latent.transpose_batchmatmul, latent.check_transpose_batchmatmul),
     "npu_weight_quant_batchmatmul": (quantised.matmul, quantised.check_matmul),
 }
-# These take other lengths on every call, so they check and launch for themselves.
+# These take other lengths on every call, or return a cache, so they launch for themselves.
 _ATTENTION: dict[str, Callable[..., object]] = {
     "npu_fused_infer_attention_score": attention.attend,
     "npu_fused_infer_attention_score.out": attention.attend_out,
     "_npu_fused_infer_attention_score_get_max_workspace": attention.get_max_workspace,
+    "npu_fused_infer_attention_score_v2": attention.attend,
+    "npu_fused_infer_attention_score_v2.out": attention.attend_out,
+    "_npu_fused_infer_attention_score_v2_get_max_workspace": attention.get_max_workspace,
+    "npu_kv_rmsnorm_rope_cache": latent.kv_rmsnorm_rope_cache,
 }
 # Operators with these words in their names describe memory, and torch_npu itself calls them.
 _BOOKKEEPING = ("format", "storage", "data_ptr")

@@ -1,4 +1,4 @@
-"""npu_fused_infer_attention_score: its three entry points, and its reference kernel."""
+"""npu_fused_infer_attention_score and its _v2: their three entry points, and their kernel."""
 
 import dataclasses
 import functools
@@ -22,7 +22,9 @@ from vllm_accel.simulator.tensors import alias, freeze, on_npu
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    out = [query.new_empty(query.shape), query.new_empty(0, dtype=torch.float32)]
+    call, _, _ = parse(query, key, value, **kwargs)
+    lse_shape = (*query.shape[:2], 1) if call.softmax_lse_flag else (0,)
+    out = [query.new_empty(call.output_shape), query.new_empty(lse_shape, dtype=torch.float32)]
     return attend_out(query, key, value, out=out, **kwargs)
 
 
@@ -32,9 +34,13 @@ def attend_out(
     call, query_lengths, kv_lengths = parse(*args, **kwargs)
     output, log_sum_exp = out
     RULES.require(
-        on_npu(output) and output.shape == call.query.shape and output.dtype == call.query.dtype,
-        "the output must have the device, shape and dtype of `query`",
+        on_npu(output) and output.shape == call.output_shape and output.dtype == call.query.dtype,
+        "the output must have the device and dtype of `query`, and its shape in the layout",
     )
+    lse = None
+    if call.softmax_lse_flag:
+        RULES.dtype([torch.float32], softmax_lse=log_sum_exp)
+        lse = alias(log_sum_exp).view(*call.query.shape[:2], 1)
     scratch = None
     if workspace is not None:
         needed = _workspace_bytes(call)
@@ -45,7 +51,8 @@ def attend_out(
         )
         scratch = alias(workspace).view(-1).view(torch.uint8)[:needed]
     frozen = dataclasses.replace(call, **{name: freeze(v) for name, v in vars(call).items()})
-    kernel = functools.partial(_kernel, frozen, query_lengths, kv_lengths, alias(output), scratch)
+    rows = alias(output).transpose(0, 1) if call.heads_first else alias(output)
+    kernel = functools.partial(_kernel, frozen, query_lengths, kv_lengths, rows, lse, scratch)
     runtime.launch("npu_fused_infer_attention_score", kernel, output.get_device())
     return output, log_sum_exp
 
@@ -65,6 +72,7 @@ def _kernel(
     query_lengths: list[int],
     kv_lengths: list[int],
     output: Tensor,
+    lse: Tensor | None,
     scratch: Tensor | None,
 ) -> None:
     if scratch is not None:
@@ -77,8 +85,13 @@ def _kernel(
         target = _rows(call, output, request, query_start, queries)
         if queries and keys:
             query = _rows(call, call.query, request, query_start, queries)
-            key, value = _keys_and_values(call, request, kv_start, keys)
+            key, value = (_cached(call, x, request, kv_start, keys) for x in (call.key, call.value))
+            if call.query_rope is not None and call.key_rope is not None:
+                query = torch.cat([query, call.query_rope[query_start:][:queries]], -1)
+                key = torch.cat([key, _cached(call, call.key_rope, request, kv_start, keys)], -1)
             hidden = _hidden(call, request, queries, keys)
+            if lse is not None:
+                lse[query_start:][:queries] = _log_sum_exp(query, key, hidden, call.scale)
             results.append((target, _softmax_attention(query, key, value, hidden, call.scale)))
         query_start += queries
         kv_start += keys
@@ -97,21 +110,19 @@ def _rows(call: Call, tensor: Tensor, request: int, start: int, count: int) -> T
     return rows.unflatten(1, (-1, call.head_size)) if call.input_layout == "BSH" else rows
 
 
-def _keys_and_values(call: Call, request: int, start: int, count: int) -> list[Tensor]:
+def _cached(call: Call, cache: Tensor, request: int, start: int, count: int) -> Tensor:
+    """One request's keys or values, as [count, kv_heads, head_size]."""
     if call.block_table is None:
-        return [_rows(call, tensor, request, start, count) for tensor in (call.key, call.value)]
+        return _rows(call, cache, request, start, count)
     blocks = call.block_table[request, : -(-count // call.block_size)]
     RULES.require(
         all(0 <= block < len(call.key) for block in blocks.tolist()),
         f"row {request} of `block_table` names a block outside the cache",
     )
-    gathered = []
-    for cache in (call.key, call.value):
-        pages = cache.index_select(0, blocks)
-        if pages.dim() == 4:  # [blocks, heads, block_size, head_size]
-            pages = pages.transpose(1, 2)
-        gathered.append(pages.reshape(-1, call.kv_heads, call.head_size)[:count])
-    return gathered
+    pages = cache.index_select(0, blocks)
+    if pages.dim() == 4:  # [blocks, heads, block_size, head_size]
+        pages = pages.transpose(1, 2)
+    return pages.reshape(len(blocks) * call.block_size, call.kv_heads, -1)[:count]
 
 
 def _hidden(call: Call, request: int, queries: int, keys: int) -> Tensor | None:
@@ -151,6 +162,15 @@ def _check_triangle(mask: Tensor) -> None:
         torch.equal(mask.view(TRIANGLE, TRIANGLE).index_select(0, rows).bool(), expected),
         "in sparse modes 2 to 4 the mask must be set above its diagonal, and nowhere else",
     )
+
+
+def _log_sum_exp(query: Tensor, key: Tensor, hidden: Tensor | None, scale: float) -> Tensor:
+    """[queries, heads, 1]."""
+    key = key.repeat_interleave(query.size(1) // key.size(1), 1)
+    scores = scale * torch.einsum("qhd,khd->qhk", query.float(), key.float())
+    if hidden is not None:
+        scores.masked_fill_(hidden[:, None], -torch.inf)
+    return scores.logsumexp(-1, keepdim=True)
 
 
 def _softmax_attention(

@@ -1,4 +1,4 @@
-"""The documented rules of npu_fused_infer_attention_score, for unquantised dense attention."""
+"""The documented rules of npu_fused_infer_attention_score and of its _v2, without quantisation."""
 
 import itertools
 from dataclasses import dataclass, fields
@@ -15,6 +15,7 @@ UNLIMITED = 2**31 - 1
 # Values of `sparse_mode`. The last three take one fixed triangle as their mask.
 DEFAULT_MASK, ALL_MASK, LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL, BAND = range(5)
 TRIANGLE = 2048
+ROTARY = 64  # the head size of `query_rope` and `key_rope`
 _DIMENSIONS = {"TND": 3, "BSH": 3, "BSND": 4, "BNSD": 4}
 
 
@@ -38,6 +39,15 @@ class Call:
     sparse_mode: int = DEFAULT_MASK
     inner_precise: int = 0
     block_size: int = 0
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+    softmax_lse_flag: bool = False
+    heads_first: bool = False  # of the output. It stands for layout TND_NTD, and is no argument.
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        first, second, *rest = self.query.shape
+        return (second, first, *rest) if self.heads_first else (first, second, *rest)
 
     @property
     def kv_heads(self) -> int:
@@ -58,10 +68,21 @@ class Call:
 
 
 _SIMULATED = frozenset(field.name for field in fields(Call))
+# The _v2 operator calls the same CANN kernel, and renames these arguments.
+_FROM_V2 = {
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "return_softmax_lse": "softmax_lse_flag",
+}
 
 
 def parse(*args: Tensor, **kwargs: Any) -> tuple[Call, list[int], list[int]]:
     """Checks a call. Returns it, with the query length and the KV length of each request."""
+    kwargs = {_FROM_V2.get(name, name): value for name, value in kwargs.items()}
+    if kwargs.get("input_layout") == "TND_NTD":
+        kwargs |= {"input_layout": "TND", "heads_first": True}
     for name in kwargs.keys() - _SIMULATED:
         RULES.simulated(kwargs.pop(name) is None, f"`{name}`")
     call = Call(*args, **kwargs)  # type: ignore[arg-type]
@@ -96,6 +117,11 @@ def _check_tensors(call: Call) -> None:
         "`num_heads` must match `query`",
     )
     RULES.require(heads <= 256, "there are at most 256 heads")
+    RULES.simulated(layout == "TND" or not call.softmax_lse_flag, "`softmax_lse_flag` outside TND")
+    if call.query_rope is not None or call.key_rope is not None:
+        _check_latent(call)
+        return
+    RULES.require(not call.heads_first, "TND_NTD needs `query_rope` and `key_rope`")
     RULES.require(
         heads % call.kv_heads == 0 and heads // call.kv_heads <= 64,
         "`num_heads` must be 1 to 64 times `num_key_value_heads`",
@@ -110,6 +136,28 @@ def _check_tensors(call: Call) -> None:
             f"128, or 64 and 192 without grouped queries; not {size}",
         )
     RULES.require(call.inner_precise in range(2 if call.decodes else 4), "bad `inner_precise`")
+
+
+def _check_latent(call: Call) -> None:
+    query_rope, key_rope, heads = call.query_rope, call.key_rope, call.num_heads
+    if query_rope is None or key_rope is None:
+        return RULES.require(False, "`query_rope` and `key_rope` must come together")
+    RULES.simulated(call.input_layout == "TND", "`query_rope` outside TND")
+    RULES.dtype([call.query.dtype], query_rope=query_rope, key_rope=key_rope)
+    RULES.require(call.head_size in (512, 128), "`query_rope` needs head size 512 or 128")
+    for name, rope, main in (("query", query_rope, call.query), ("key", key_rope, call.key)):
+        RULES.require(
+            rope.shape == (*main.shape[:-1], ROTARY),
+            f"`{name}_rope` must have the shape of `{name}`, but for a head size of {ROTARY}",
+        )
+    if call.head_size == 512:
+        RULES.require(heads <= 128 and heads.bit_count() == 1, "heads must be a power of two")
+        RULES.require(call.kv_heads == 1, "head size 512 takes one KV head")
+        RULES.require(call.sparse_mode in (0, 3, 4), "head size 512 takes sparse modes 0, 3 and 4")
+        RULES.require(not call.softmax_lse_flag, "head size 512 gives no log-sum-exp")
+    else:
+        RULES.require(not call.heads_first, "TND_NTD needs head size 512")
+        RULES.simulated(heads == call.kv_heads, "`query_rope` with grouped heads of size 128")
 
 
 def _lengths(call: Call) -> tuple[list[int], list[int]]:
@@ -167,7 +215,7 @@ def _check_dense_kv(call: Call, kv_lengths: list[int]) -> None:
 def _check_pages(call: Call, table: Tensor, kv_lengths: list[int]) -> None:
     block, heads, size = call.block_size, call.kv_heads, call.head_size
     if call.input_layout == "TND":
-        step, largest = 16, 1024 if size == 128 else 512
+        step, largest = 16, 1024 if size in (128, 512) else 512
     else:
         step, largest = 16 if call.decodes else 128, 512
     RULES.require(

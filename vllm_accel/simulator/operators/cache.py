@@ -49,15 +49,17 @@ def scatter(
     slot_mapping: Tensor,
     **_: object,
 ) -> None:
-    written = slot_mapping >= 0  # CANN's kernel skips a negative slot, as a pad token has
-    slots = Counter(slot_mapping[written].tolist())
-    capacity = key_cache.size(0) * key_cache.size(1)
-    for slot in slots:
-        _RULES.require(slot < capacity, f"slot {slot} is beyond the last, {capacity - 1}")
-    # The page leaves a repeated slot undefined. Dummy batches repeat one that nothing reads, so
-    # it gets garbage and is not refused.
-    repeated = [slot for slot, count in slots.items() if count > 1]
     for new, cache in ((key, key_cache), (value, value_cache)):
-        rows = cache.flatten(0, 1).index_copy_(0, slot_mapping[written].long(), new[written])
-        for slot in repeated:
-            rows[slot] = _GARBAGE
+        write_rows(_RULES, cache, slot_mapping, new)
+
+
+def write_rows(rules: Rules, cache: Tensor, slots: Tensor, new: Tensor) -> None:
+    written = slots >= 0  # CANN's kernels skip a negative slot, as a pad token has
+    counts = Counter(slots[written].tolist())
+    rows = cache.flatten(0, 1)
+    for slot in counts:
+        rules.require(slot < len(rows), f"slot {slot} is beyond the last, {len(rows) - 1}")
+    rows.index_copy_(0, slots[written].long(), new[written])
+    # The pages leave a repeated slot undefined. Dummy batches repeat one that nothing reads, so
+    # it gets garbage and is not refused.
+    rows[[slot for slot, count in counts.items() if count > 1]] = _GARBAGE

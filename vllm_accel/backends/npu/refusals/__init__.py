@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vllm_accel.backends.npu.refusals import models, settings
+from vllm_accel.backends.npu.refusals import latent, models, settings
 from vllm_accel.backends.npu.refusals.families import warn_of_untested
 from vllm_accel.backends.npu.refusals.models import DTYPES, HEAD_SIZES
 from vllm_accel.backends.npu.refusals.settings import BLOCK_SIZE, refused_variables
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["BLOCK_SIZE", "DTYPES", "HEAD_SIZES", "REFUSALS", "check_supported", "refused_variables"]
 
 # The first match is reported, so a general cause comes before its consequences.
-REFUSALS = (*models.REFUSALS, *settings.REFUSALS)
+REFUSALS = (*models.REFUSALS, *latent.REFUSALS, *settings.REFUSALS)
 
 
 def check_supported(config: "VllmConfig") -> None:

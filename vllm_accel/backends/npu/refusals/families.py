@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 TESTED = (
+    "DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM",
     "Gemma3ForCausalLM",
     "Glm4ForCausalLM",
     "Glm4MoeForCausalLM",
@@ -30,6 +32,7 @@ TESTED = (
     "Qwen3_5MoeForConditionalGeneration",
 )
 TESTED_DRAFTERS = (
+    "DeepSeekMTPModel",
     "Eagle3LlamaForCausalLM",
     "Eagle3Qwen3ForCausalLM",
     "EagleLlamaForCausalLM",

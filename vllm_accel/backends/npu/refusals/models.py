@@ -53,6 +53,8 @@ def _other_dtype(model: "ModelConfig") -> str:
 
 
 def _other_heads(model: "ModelConfig") -> str:
+    if model.is_deepseek_mla:  # `latent` has its rules
+        return ""
     size = model.get_head_size()
     group = model.hf_text_config.num_attention_heads // model.get_total_num_kv_heads()
     return unless(size in HEAD_SIZES, f"head size {size}") or unless(
@@ -82,11 +84,6 @@ _ELSEWHERE = "Serve this model on another device."
 REFUSALS = (
     Refusal("recurrent layers other than Gated DeltaNet", in_models(_other_recurrence), _ELSEWHERE),
     Refusal("this kind of attention", in_models(_other_attention), _ELSEWHERE),
-    Refusal(
-        "latent attention",
-        in_models(lambda m: m.is_deepseek_mla and m.architectures[0]),
-        _ELSEWHERE,
-    ),
     Refusal(
         "two-way attention over images",
         in_models(lambda m: m.is_mm_prefix_lm and m.architectures[0]),

@@ -47,6 +47,8 @@ def quantise_layers(
             reasons[name] = "shared with the target"
         elif kind in _ROUTERS:
             reasons[name] = "a router"
+        elif getattr(layer, "is_mla_kv_b_proj", False):
+            reasons[name] = "latent attention reads its weight"
         elif type(layer.quant_method) is not UnquantizedLinearMethod or weight.dim() != 2:
             reasons[name] = "it has its own kernel"
         else:

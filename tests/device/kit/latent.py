@@ -1,0 +1,106 @@
+"""Tiny random models with latent attention, at the only attention sizes that the NPU takes."""
+
+import json
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+import transformers
+
+from tests.device.kit import drafters, families, models
+from tests.device.kit.experts import CHOICES, EXPERTS
+from tests.device.kit.targets import SCORE_SPREAD, round_weights
+
+HEADS, WIDTH = 2, families.SHAPE["hidden_size"]
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 128, "mscale": 1.0, "mscale_all_dim": 1.0}
+SHAPE = families.SHAPE | {
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": HEADS,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": CHOICES,
+    "moe_intermediate_size": 64,
+    "rope_parameters": YARN,
+}
+V3 = {"q_lora_rank": WIDTH, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5}
+V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "topk_group": 1}
+# The settings in which the published models differ. V2 is the Lite one.
+FAMILIES = {
+    "deepseek_v2": {"q_lora_rank": None, "first_k_dense_replace": 1, "n_shared_experts": 2}
+    | {"topk_method": "greedy", "n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+    "deepseek_v3": V3 | {"n_group": 2, "num_nextn_predict_layers": 1},
+    "kimi_k2": V3 | {"n_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0},
+}
+
+
+@torch.no_grad()
+def _focus(attention):
+    """The first head prefers its own token, so that the last length always matters."""
+    projection = attention.q_proj or attention.q_b_proj
+    if attention.q_proj is None:
+        attention.q_a_proj.weight.copy_(torch.eye(WIDTH))
+        projection.weight *= SCORE_SPREAD
+    projection.weight *= 0.7  # YaRN raises the scale
+    projection.weight[128:192] += 0.8 * attention.kv_a_proj_with_mqa.weight[512:]
+
+
+class RandomEagle(drafters.Drafter):
+    """A Llama layer with plain attention. It cannot copy a latent one, so few drafts pass."""
+
+    def __init__(self, target):
+        settings = families.SHAPE | {"num_hidden_layers": 1}
+        super().__init__(target, transformers.AutoConfig.for_model("llama", **settings))
+        self.body.norm = self.layer.input_layernorm = torch.nn.Identity()
+        self.fc = torch.nn.Linear(2 * WIDTH, WIDTH, bias=False)
+        for weight in (*self.layer.parameters(), self.fc.weight):
+            if weight.dim() == 2:
+                weight.data.normal_(std=weight.shape[1] ** -0.5)
+
+    step, export = drafters.Eagle.step, drafters.LlamaDrafter.export
+
+
+class LatentModels(families.FamilyModels):
+    def __init__(self, recipe, samples_drafts=False):
+        torch.manual_seed(0)
+        self.recipe, self.samples_drafts, self._sees = recipe, samples_drafts, False
+        kind = recipe.family.replace("kimi_k2", "deepseek_v3")
+        config = transformers.AutoConfig.for_model(kind, **SHAPE | FAMILIES[recipe.family])
+        self.target = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        families._fill(self.target.eval())
+        for name, bias in self.target.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                bias.zero_()  # or two groups of experts could tie exactly
+        for layer in self.target.model.layers:
+            _focus(layer.self_attn)
+        families._keep_routers_from_ties(self.target)
+        round_weights(self.target)
+        drafter = {"mtp": families.GlmMTP, "eagle": RandomEagle}.get(recipe.drafter)
+        self.drafter = drafter and round_weights(drafter(self.target))
+
+    def save(self, folder):
+        separate = self.recipe.drafter == "eagle"
+        with patch.object(self, "drafter", None if separate else self.drafter):
+            super().save(folder)
+        file = folder / "target" / "config.json"
+        file.write_text(
+            json.dumps(json.loads(file.read_text()) | {"model_type": self.recipe.family})
+        )
+        if separate:
+            settings = models._settings(self.drafter.body.config)
+            settings["architectures"] = ["LlamaForCausalLM"]
+            models._write(folder / "head", settings, self.drafter.export()[1])
+
+
+@contextmanager
+def short_passes(host):
+    """A prompt's pass expands 48 keys, so that a context of a few blocks is read in parts."""
+    layers = host.runner.compilation_config.static_forward_context.values()
+    impls = [layer.impl for layer in layers if hasattr(getattr(layer, "impl", None), "max_keys")]
+    assert impls
+    before = impls[0].max_keys
+    for impl in impls:
+        impl.max_keys = 48
+    yield
+    for impl in impls:
+        impl.max_keys = before
