@@ -126,6 +126,8 @@ def test_the_metrics_catch_up_with_the_report(server):
 
     assert ours("steps", role="round", mode="full") == report["steps"]["round"]["full"] > 0
     assert ours("fallbacks", reason="prefill") == ours("steps", role="target") > 0
+    said = r"Estimated speed-up: \d+\.\d\dx, Fast path: 100.0% of decode steps"
+    assert re.search(said, server.logged()) and "off the fast path" not in server.logged()
     assert ours("host_waits") == report["host_waits"]
     assert ours("target_tokens", kind="padding") == report["target_tokens"]["padding"] > 0
     assert ours("target_tokens", kind="real") >= (K + 1) * ours("steps", role="round")
@@ -162,10 +164,10 @@ def test_the_log_has_one_start_up_table(server, device):
     log, width = server.logged(), server.limits.max_num_seqs
     assert log.count("vllm_accel: ready") == 1
     assert f"device: {device.kind}:0 (" in log and "drafter: eagle, depth 0/1/2/3" in log
-    for role in ("target", "draft_prefill", "draft_decode", "round"):
+    for role in ("target", "draft_prefill", "draft_decode", "fast path"):
         row = rf" {role} +FULL\w* +[1-9]\d* +1-{width} +1-\d+ +\d+ MiB +[\d.]+ s"
         assert re.search(row, log), server.tail()
-    assert "no downgrades" in log
+    assert "fast path: on" in log and "no downgrades" in log
 
 
 @pytest.mark.extended  # On the simulator a step of this model takes seconds: see test_soak_tiny.py.

@@ -1,20 +1,29 @@
 import asyncio
+import inspect
 import json
 import logging
 import re
+from math import isnan
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock, patch
 
 import pytest
+import yaml
 from prometheus_client import REGISTRY
 from vllm.config import CUDAGraphMode
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics import loggers
+from vllm.v1.spec_decode import metrics as spec_decode_metrics
 
 from vllm_accel.compat import front_end as front_end_compat
-from vllm_accel.observability import metrics, startup
+from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.observability import counters, metrics, startup
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.coverage import CaptureCost, Coverage
+from vllm_accel.scheduling import speedup
+from vllm_accel.scheduling.costs import Load
+from vllm_accel.scheduling.policy import DepthPolicy
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,19 +38,25 @@ class Engine:
         self.counters.step("target", CUDAGraphMode.PIECEWISE)
         self.counters.fallback("prefill")
         self.counters.depth(3)
+        self.counters.tree(8)
         self.counters.tokens(5, 8)
         self.counters.host_wait()
 
     def answer(self):
         sources = {"lookup": {"drafts": 9, "accepted": 4}}
         samples = self.increments.take({**self.counters.as_dict(), "draft_sources": sources})
-        return json.loads(json.dumps([(self.index, samples)]))  # tuples arrive as lists
+        return json.loads(
+            json.dumps([(self.index, samples, self.counters.decode_steps())])
+        )  # tuples arrive as lists
 
 
-def publish(model, *engines):
-    call = AsyncMock(return_value=[engine.answer() for engine in engines])
+def publish(model, *engines, times=None):
+    answers = {"collective_rpc": [engine.answer() for engine in engines], "accel_speedup": times}
+    call = AsyncMock(side_effect=lambda method, *_: answers[method])
+    options = SpeculationOptions(auto_depth=times is not None).added_to({})
     client = SimpleNamespace(
         engine_core=SimpleNamespace(call_utility_all_async=call),
+        vllm_config=SimpleNamespace(additional_config=options),
         model_config=SimpleNamespace(served_model_name=model),
     )
     asyncio.run(metrics.publish(client))
@@ -67,6 +82,59 @@ def test_each_count_of_each_engine_is_published_once():
     assert (value("host_waits"), value("host_waits", engine="1")) == (3, 1)
 
 
+def test_the_gauges_and_the_log_line_cover_the_last_interval():
+    engine = Engine(0)
+
+    def interval(fast, slow, times):
+        engine.step()  # a prefill, which counts for neither
+        for step in range(fast + slow):
+            engine.counters.depth(3)
+            if step < slow:
+                engine.counters.fallback("batch beyond the capture plan")
+        with patch.object(metrics, "logger") as logger:
+            publish("gauges", engine, times=[times])
+        labels = {"model_name": "gauges", "engine": "0"}
+        values = [REGISTRY.get_sample_value(f"vllm_accel:{n}", labels) for n in metrics.GAUGES]
+        return values, [call.args[0] % call.args[1:] for call in logger.info.call_args_list]
+
+    assert interval(5, 0, (6.0, 2.0))[0] == [3, 1]
+    values, (line,) = interval(3, 1, (9.0, 4.0))
+    assert values == [1.5, 0.75] and "speed-up: 1.50x, Fast path: 75.0%" in line
+    values, lines = interval(0, 0, (9.0, 4.0))
+    assert all(map(isnan, values)) and not lines
+
+
+def test_only_decode_steps_are_logged_as_off_the_fast_path():
+    engine = Engine(0)
+    with patch.object(counters, "logger") as logger:
+        for reason in ("prefill", "LoRA", "LoRA"):
+            engine.counters.fallback(reason)
+    assert [call.args[1] for call in logger.info.call_args_list] == ["LoRA"]
+
+
+def test_the_speedup_weighs_steps_by_their_time():
+    totals = speedup.SpeedupTotals()
+    totals.add({0: 1.0, 3: 1.5}, 3, tokens_each=3.0)
+    totals.add({0: 4.5, 3: 9.0}, 0, tokens_each=1.0)
+    totals.add({0: speedup.NO_TIME, 3: 1.0}, 3, tokens_each=4.0)  # depth 0 was never timed
+    assert totals.seconds_at_depth_0 / totals.seconds == 7.5 / 6
+
+
+@pytest.mark.parametrize(
+    ("draft_cost", "accepted_in_ten", "lines"), [(0.3, 0, 1), (2.0, 8, 0), (0.3, 8, 0)]
+)
+def test_only_a_useless_drafter_is_named_and_only_once(draft_cost, accepted_in_ten, lines):
+    policy = DepthPolicy(1, {0: [(10, 1.0)], 1: [(10, 1 + draft_cost)]})
+    warning = speedup.RareAcceptanceWarning("some/drafter")
+    with patch.object(speedup, "logger") as logger:
+        for _ in range(3 * speedup.LONG_STAY_STEPS):
+            if policy.choose(Load(10, 100)):
+                policy.acceptance.observe({(1, 1): accepted_in_ten, (1, 0): 10 - accepted_in_ten})
+            warning.observe(policy.depth, policy.acceptance)
+    assert (policy.depth == 0) == (accepted_in_ten / 10 < draft_cost)
+    assert logger.warning.call_count == lines
+
+
 def test_a_failed_fetch_is_logged_and_not_raised():
     client = Mock()
     client.engine_core.call_utility_all_async = AsyncMock(side_effect=Exception("shutting down"))
@@ -88,31 +156,37 @@ def test_only_our_worker_is_asked_and_only_with_statistics_on(log_stats, worker,
     assert fetch.await_count == fetches
 
 
-def test_the_dashboard_and_the_manual_name_real_series_and_labels():
+def test_the_examples_and_the_manual_name_real_series_and_labels():
     engine = Engine(0)
     engine.step()
-    publish("dashboard", engine)
+    publish("dashboard", engine, times=[(1.0, 1.0)])
     real = {
         sample.name: set(sample.labels)
         for family in REGISTRY.collect()
         for sample in family.samples
-        if re.fullmatch(r"vllm_accel:\w+_total", sample.name)
+        if sample.name.startswith("vllm_accel:") and not sample.name.endswith("_created")
     }
     dashboard = (ROOT / "examples" / "grafana-dashboard.json").read_text()
     for text in (dashboard, (ROOT / "docs" / "metrics.md").read_text()):
         assert set(re.findall(r"vllm_accel:\w+", text)) == set(real)
-    for panel in json.loads(dashboard)["panels"]:
-        (target,) = panel["targets"]
-        terms = re.findall(r"sum(?: by \((.*?)\))? \(rate\((.*?)\{(.*?)\}", target["expr"])
-        assert len(terms) == target["expr"].count("rate(") > 0
+
+    (group,) = yaml.safe_load((ROOT / "examples" / "prometheus-alerts.yaml").read_text())["groups"]
+    targets = [target for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]
+    vllms = inspect.getsource(loggers) + inspect.getsource(spec_decode_metrics)
+    for query in (each["expr"] for each in (*targets, *group["rules"])):
+        terms = re.findall(r"(?:by \(([^)]*)\) \(rate\()?(vllm\w*:\w+)(?:\{(.*?)\})?", query)
+        assert terms, query
         for grouping, series, matchers in terms:
-            labels = re.findall(r"\w+", grouping) + re.findall(r"(\w+)=", matchers)
-            assert set(labels) <= real[series], panel["title"]
+            if series.startswith("vllm:"):
+                assert f'"{re.sub("_(total|bucket)$", "", series)}"' in vllms, query
+            else:
+                labels = re.findall(r"\w+", grouping) + re.findall(r"(\w+)!?=", matchers)
+                assert set(labels) <= real[series], query
 
 
-def table(*roles):
+def table(*roles, reason=None):
     with patch.object(startup, "logger") as logger:
-        startup.log_table("npu:0", "eagle", roles, max_num_seqs=8)
+        startup.log_table("npu:0", "eagle", roles, 8, reason)
     level, text, body = logger.log.call_args.args
     return level, [" ".join(line.split()) for line in (text % body).splitlines()]
 
@@ -120,18 +194,19 @@ def table(*roles):
 def test_the_table_gives_each_downgrade_once_with_its_cure():
     cost = CaptureCost(3 << 20, 1.5)
     table()  # drops what other tests' parts have noted
-    startup.note_no_round("attention backend FLASHINFER")
     level, lines = table(
         startup.Role("target", Coverage("FULL", 5, 4, 64), cost),
         startup.Role("draft_decode", Coverage("NONE", 0, 0, 0), CaptureCost()),
+        reason="attention backend FLASHINFER",
     )
     assert level == logging.WARNING
     assert "target FULL 5 1-4 1-64 3 MiB 1.5 s" in lines
     assert "draft_decode eager 0 - - 0 MiB 0.0 s" in lines
+    assert lines[3] == "fast path: off (attention backend FLASHINFER)"
+    assert "--attention-backend" in lines[4]
     for cause, hint in {
         "target has no full graph for 5 to 8 requests": "--max-num-seqs",
         "draft_decode runs eagerly": "enforce_eager",
-        "no round graph: attention backend FLASHINFER": "--attention-backend",
     }.items():
         assert hint in lines[lines.index(f"downgrade: {cause}") + 1]
 
@@ -139,4 +214,4 @@ def test_the_table_gives_each_downgrade_once_with_its_cure():
         startup.Role("target", Coverage("FULL", 5, 8, 64), cost),
         startup.Role("draft_decode", Coverage("FULL", 5, 4, 4), cost, widest=4),
     )
-    assert (level, lines[-1]) == (logging.INFO, "no downgrades")
+    assert (level, lines[3], lines[-1]) == (logging.INFO, "fast path: on", "no downgrades")

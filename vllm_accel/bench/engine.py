@@ -19,7 +19,7 @@ from vllm_accel.platform.selection import DEVICE_VARIABLE
 
 # The fallback reason of a step that holds a prompt.
 _PREFILL = "prefill"
-_GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|round graphs) took (-?[\d.]+) GiB")
+_GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|the fast path) took (-?[\d.]+) GiB")
 
 
 class EngineFailure(Exception):

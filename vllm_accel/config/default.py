@@ -62,7 +62,7 @@ def _conflicts(
     yield "an external launcher", parallel.distributed_executor_backend == "external_launcher"
     yield "a custom scheduler", args.scheduler_cls
     yield "a custom worker", args.worker_cls != "auto"
-    # There would be no fast path.
+    # These have no fast path, or have not been tried with the bundled drafter.
     yield "pipeline parallelism", parallel.pipeline_parallel_size > 1
     yield "context parallelism", parallel.decode_context_parallel_size > 1
     yield "context parallelism", parallel.prefill_context_parallel_size > 1

@@ -12,6 +12,8 @@ _MODE_NAMES = {
     CUDAGraphMode.PIECEWISE: "piecewise",
     CUDAGraphMode.NONE: "eager",
 }
+# A step that holds a prompt is not meant to take the fast path.
+PREFILL = "prefill"
 
 
 class StepCounters:
@@ -33,11 +35,11 @@ class StepCounters:
             self._steps[role][_MODE_NAMES[mode]] += 1
 
     def fallback(self, reason: str) -> None:
-        """Count a step that the round graph did not take."""
+        """Count a step that did not take the fast path."""
         if not self._serving:
             return
-        if reason not in self._fallbacks:
-            logger.info("vllm_accel: steps run outside the round graph for: %s", reason)
+        if reason != PREFILL and reason not in self._fallbacks:
+            logger.info("vllm_accel: some decode steps are off the fast path. Reason: %s", reason)
         self._fallbacks[reason] += 1
 
     def depth(self, depth: int) -> None:
@@ -59,6 +61,11 @@ class StepCounters:
     def host_wait(self) -> None:
         if self._serving:
             self._host_waits += 1
+
+    def decode_steps(self) -> tuple[int, int]:
+        """How many took the fast path, and how many there were."""
+        steps = self._depths.total()
+        return steps - self._fallbacks.total(), steps - self._fallbacks[PREFILL]
 
     def as_dict(self) -> dict[str, Any]:
         return {

@@ -23,9 +23,15 @@ _TURN_ON = (
     "--compilation-config. If none is set, choose another attention backend."
 )
 OTHER_BACKEND = "Choose another --attention-backend, or attention_backend in --speculative-config."
-# By how the obstacle begins. Every other obstacle names a feature.
-_ROUND_HINTS = {"graphs are off": _TURN_ON, "no full": _TURN_ON, "attention backend": OTHER_BACKEND}
+# By how the reason begins. Every other reason names a feature.
+_FAST_PATH_HINTS = {
+    "graphs are off": _TURN_ON,
+    "no full": _TURN_ON,
+    "attention backend": OTHER_BACKEND,
+}
 _DO_WITHOUT = "Serve without that feature, if you can. The other roles keep their graphs."
+# The metrics' label for this role stays as it was released.
+_ROLE_NAMES = {"round": "fast path"}
 
 # From cause to hint. The parts of a worker add to it as they start, and the table empties it.
 _noted: dict[str, str] = {}
@@ -43,11 +49,6 @@ def note_downgrade(cause: str, hint: str) -> None:
     _noted[cause] = hint
 
 
-def note_no_round(obstacle: str) -> None:
-    hints = (hint for start, hint in _ROUND_HINTS.items() if obstacle.startswith(start))
-    note_downgrade(f"no round graph: {obstacle}", next(hints, _DO_WITHOUT))
-
-
 def describe_drafter(config: VllmConfig) -> str:
     if config.speculative_config is None:
         return "none"
@@ -60,18 +61,30 @@ def describe_drafter(config: VllmConfig) -> str:
     return ", ".join(parts)
 
 
-def log_table(device: str, drafter: str, roles: Sequence[Role], max_num_seqs: int) -> None:
+def log_table(
+    device: str, drafter: str, roles: Sequence[Role], max_num_seqs: int, fallback_reason: str | None
+) -> None:
+    """`fallback_reason` is why no step can take the fast path."""
+    roles = [role._replace(name=_ROLE_NAMES.get(role.name, role.name)) for role in roles]
     causes = defaultdict(list)
     for cause, hint in (*_gaps(roles, max_num_seqs), *_noted.items()):
         causes[hint].append(cause)
     _noted.clear()
-    lines = [f"device: {device}", f"drafter: {drafter}", tabulate(map(_row, roles), _HEADERS)]
+    lines = [f"device: {device}", f"drafter: {drafter}", *_fast_path(fallback_reason)]
+    lines.append(tabulate(map(_row, roles), _HEADERS))
     for hint, alike in causes.items():
         lines += [*(f"downgrade: {cause}" for cause in alike), f"  hint: {hint}"]
-    if not causes:
+    level = logging.WARNING if causes or fallback_reason else logging.INFO
+    if level == logging.INFO:
         lines.append("no downgrades")
-    level = logging.WARNING if causes else logging.INFO
     logger.log(level, "vllm_accel: ready\n%s", "\n".join(lines))
+
+
+def _fast_path(reason: str | None) -> list[str]:
+    if reason is None:
+        return ["fast path: on"]
+    hints = (hint for start, hint in _FAST_PATH_HINTS.items() if reason.startswith(start))
+    return [f"fast path: off ({reason})", f"  hint: {next(hints, _DO_WITHOUT)}"]
 
 
 def _row(role: Role) -> tuple[object, ...]:

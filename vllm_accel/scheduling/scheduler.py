@@ -12,6 +12,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
+from vllm_accel.compat import engine_core as engine_core_compat
 from vllm_accel.config.options import (
     MAX_TREE_NODES,
     MAX_VERIFIED_TOKENS,
@@ -27,6 +28,7 @@ from vllm_accel.scheduling.messages import (
     TreeStep,
 )
 from vllm_accel.scheduling.policy import DepthPolicy
+from vllm_accel.scheduling.speedup import RareAcceptanceWarning, SpeedupTotals
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
 TREE_LOOKAHEAD = MAX_TREE_NODES + 1
@@ -92,6 +94,9 @@ class AutoDepthScheduler(TreeScheduler):
         self.max_tree_requests = 0  # until the worker has timed its trees
         self._last_steady_drafts: int | None = None
         self._last_output_time = 0.0
+        self.speedup = SpeedupTotals()
+        self._rare_acceptance = RareAcceptanceWarning(self.vllm_config.speculative_config.model)
+        engine_core_compat.answer_speedup_calls()
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -125,6 +130,7 @@ class AutoDepthScheduler(TreeScheduler):
         )
         if results:
             policy.acceptance.observe(results)
+        self._rare_acceptance.observe(policy.depth, policy.acceptance)
 
     def _observe_cost(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         """Between the outputs of two steady steps lies exactly one round."""
@@ -140,8 +146,10 @@ class AutoDepthScheduler(TreeScheduler):
         # A step that drafts trees but has none to verify costs what neither kind does.
         steady &= isinstance(output, TreeOutput) == isinstance(step, TreeStep)
         if steady and drafts == self._last_steady_drafts:
-            load = Load(len(contexts), self.mean_context)
-            self.depth_policy.costs.observe(load, drafts, now - self._last_output_time)
+            load, costs = Load(len(contexts), self.mean_context), self.depth_policy.costs
+            costs.observe(load, drafts, now - self._last_output_time)
+            tokens_each = sum(map(len, replies)) / len(replies)
+            self.speedup.add(costs.seconds_by_depth(load), drafts, tokens_each)
         self._last_steady_drafts, self._last_output_time = drafts if steady else None, now
 
 

@@ -42,8 +42,6 @@ class Runner(Protocol):
 
 def log_table(runner: Runner) -> None:
     config = runner.vllm_config
-    if runner.fallback_reason is not None:
-        startup.note_no_round(runner.fallback_reason)
     # Under `auto` a wide batch gets at most one draft, which needs no decode step.
     auto = SpeculationOptions.of(config).auto_depth
     widest = {EagleDecodeGraphManager.role: MAX_VERIFIED_TOKENS // 3} if auto else {}
@@ -56,7 +54,8 @@ def log_table(runner: Runner) -> None:
     if config.speculative_config is not None:
         off = isinstance(runner.trees, str)
         drafter += f"\ndraft trees: {'off, ' * off}{runner.trees}"
-    startup.log_table(f"{runner.device} ({name})", drafter, roles, max_num_seqs)
+    device = f"{runner.device} ({name})"
+    startup.log_table(device, drafter, roles, max_num_seqs, runner.fallback_reason)
 
 
 def describe(runner: Runner) -> dict[str, Any]:

@@ -167,8 +167,10 @@ class AccelWorker(Worker):
         report: dict[str, Any] = self.model_runner.report()
         return report
 
-    def accel_metrics(self) -> tuple[int, list[Sample]]:
-        """This engine's index and its new counts. Only the front end may call it."""
-        idle = self._sleeping_tags or self.vllm_config.is_mm_encoder_only
-        samples = [] if idle else self.model_runner.take_metrics()
-        return self.parallel_config.data_parallel_index, samples
+    def accel_metrics(self) -> tuple[int, list[Sample], tuple[int, int]]:
+        """This engine's index, new counts and decode steps. Only the front end may call it."""
+        engine, runner = self.parallel_config.data_parallel_index, self.model_runner
+        if self.vllm_config.is_mm_encoder_only:
+            return engine, [], (0, 0)
+        samples = [] if self._sleeping_tags else runner.take_metrics()
+        return engine, samples, runner.counters.decode_steps()

@@ -36,7 +36,7 @@ def start():
         time.sleep(600)
     print("INFO Graph capturing finished in 3 secs, took 0.50 GiB")
     if OURS:
-        print("INFO vllm_accel: round graphs took 0.25 GiB")
+        print("INFO vllm_accel: the fast path took 0.25 GiB")
 
 
 def report(rounds, prefills):

@@ -6,14 +6,13 @@ from functools import cached_property
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from vllm_accel.observability.counters import PREFILL
 from vllm_accel.scheduling.messages import TreeStep
 from vllm_accel.worker.v2.round.buffers import MAX_LOGPROBS
 from vllm_accel.worker.v2.round.parts import RunnerParts
 from vllm_accel.worker.v2.round.verify import Verifier
 from vllm_accel.worker.v2.sampling import NUM_BUILT_IN_PROCESSORS, Sampling, level_of
 from vllm_accel.worker.v2.shape import RoundShape
-
-PREFILL = "prefill"
 
 
 @dataclass(frozen=True, eq=False)
