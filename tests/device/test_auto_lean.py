@@ -21,23 +21,17 @@ SETUP = Setup(
     warm_up=True,
     at_start=(lean.large_vocabulary, lookup.heads_kept),
 )
-# Two rivals in one block of the core are told apart by their 4-bit scores.
-ROUGH_MARGIN = 0.55
 
 
 @pytest.fixture(scope="module")
 def reference(engine):
-    return lean.LeanReference(engine.models.drafter, engine.facts["core"], engine.device)
+    return lean.LeanReference(engine.models.drafter, engine.facts["blocks"], engine.device)
 
 
 @pytest.fixture
 def check_head(engine, reference):
     """`engine.check` with lookup silent, and every draft judged by the lean reference."""
-    margin = ROUGH_MARGIN if engine.device.kind == "cuda" else checks.TIE_MARGIN
-    with (
-        patch.object(engine.models, "drafter", reference),
-        patch.object(checks, "TIE_MARGIN", margin),
-    ):
+    with patch.object(engine.models, "drafter", reference):
         yield lambda asks, *during, **how: engine.check(asks, lean.head_only, *during, **how)
 
 
@@ -86,7 +80,7 @@ def test_acceptance_stays_close_to_the_full_drafters(engine, reference, check_he
 
 
 def test_a_requests_own_tokens_are_drafted_and_no_others(reference, check_head):
-    rare = (~reference.core).nonzero().flatten().tolist()
+    rare = (~reference.frequent).nonzero().flatten().tolist()
     run = check_head([Ask(rare[::2], 24), Ask(rare[1::2], 24)], partial(conditions.chunks_of, 32))
     drafted = [{d for r in reply.rounds for d in r.drafts} & set(rare) for reply in run.replies]
     for reply, own in zip(run.replies, drafted, strict=True):

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import checks, conditions, lean, lookup, scenarios
+from tests.device.kit import checks, conditions, lean, lookup, rank_lean, scenarios
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import VOCAB_SIZE
@@ -27,14 +27,12 @@ SETUP = replace(
     profile_memory=True,
     at_start=(lookup.heads_kept,),
 )
-# The reference has the head's original weights, and the engine 4 bits of them, or 8 on the NPU.
-LEAN_MARGINS = {"cuda": 1.0, "npu": 0.2}
 
 
 @scenarios.both_paths
 def test_the_lean_head_drafts_across_a_block_edge(engine, path, steady):
     asks = [Ask(prompt(engine.block_size - 9), 24), Ask(prompt(3), 40, start=4)]
-    with patch.object(checks, "TIE_MARGIN", LEAN_MARGINS[engine.device.kind]):
+    with rank_lean.judged_as_lean(engine):
         run = engine.check(asks, lean.head_only, *path, steady=steady)
     assert run.acceptance > 0.15
 

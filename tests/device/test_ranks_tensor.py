@@ -30,7 +30,7 @@ SETUP = replace(
 class ENGINE(TensorParallelEngine):
     def check(self, asks, *during, **how):
         """With lookup silent, so that every draft can be judged."""
-        with rank_lean.judged_as_lean(self, self.core):
+        with rank_lean.judged_as_lean(self, self.blocks):
             return super().check(asks, lean.head_only, *during, **how)
 
     def check_unjudged(self, *args, **how):
@@ -39,13 +39,13 @@ class ENGINE(TensorParallelEngine):
 
     def start(self):
         super().start()
-        self.ranks = self.check_unjudged([Ask(prompt(3), 6)], rank_lean.core_noted).notes["ranks"]
-        self.core = {token for seen in self.ranks for token in seen.run.notes["core"]}
+        self.ranks = self.check_unjudged([Ask(prompt(3), 6)], rank_lean.blocks_noted).notes["ranks"]
+        self.blocks = [block for seen in self.ranks for block in seen.run.notes["blocks"]]
 
 
 def test_each_rank_has_its_own_device_and_part_of_the_head(engine):
     assert [seen.device for seen in engine.ranks] == [0, 1]
-    assert len(engine.core) == VOCAB_SIZE * 3 // 4
+    assert len(set(sum(engine.blocks, []))) == VOCAB_SIZE * 3 // 4
 
 
 @scenarios.both_paths
