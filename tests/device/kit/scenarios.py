@@ -68,6 +68,21 @@ def check_sampling(engine, settings, *run_conditions, steady=None):
         print(check_sampled_drafts(engine.models, run.replies))
 
 
+def is_seeded_tie(engine, reply, index, rival):
+    """Whether rounding could make a seeded request draw `rival` as its token `index`.
+
+    A draw's noise depends on the seed and the position alone. So the engine draws there again,
+    with no drafts, and with the rival's logit and the edge of the nucleus moved by a margin.
+    """
+    known, sampling = len(reply.ask.prompt) + index, reply.ask.sampling
+    spread = engine.models.forward(reply)[0][known - 1].std().item()
+    nudged = sampling | {"logit_bias": {rival: checks.TIE_MARGIN * spread}}
+    edges = [{"top_p": sampling["top_p"] + by} for by in (-0.02, 0.02) if "top_p" in sampling]
+    asks = [Ask(reply.sequence[:known], 4, sampling=nudged | edge) for edge in [{}, *edges]]
+    run = engine.check(asks, partial(conditions.scripted_depths, [0]))
+    return rival in [again.tokens[0] for again in run.replies]
+
+
 class Decoding:
     def test_batch_drains_and_refills(self, engine):
         run = engine.check(drain_and_refill(engine.max_num_seqs))
@@ -181,10 +196,12 @@ class AutoDepth:
         for path, steady in (((), [ROUND]), ((conditions.managers_only,), [MANAGERS])):
             drafted = engine.check(asks, depths, *path, steady=steady)
             assert drafted.acceptance > 0
-            pairs = zip(plain.replies, drafted.replies, strict=True)
-            shared = [len(commonprefix([a.tokens, b.tokens])) for a, b in pairs]
-            # Rounding differs with the width of a step, and may tip one near tie.
-            assert sorted(shared)[1] == 14, shared
+            for first, second in zip(plain.replies, drafted.replies, strict=True):
+                # Rounding differs with the width of a step, and may tip a near tie.
+                if (shared := len(commonprefix([first.tokens, second.tokens]))) < 14:
+                    assert is_seeded_tie(engine, first, shared, second.tokens[shared]), (
+                        f"{first} parts at token {shared}: {first.tokens} and {second.tokens}"
+                    )
 
     def test_whatever_the_policy_chooses_is_replayed(self, engine):
         engine.check([Ask(prompt(4), 24), Ask(prompt(6), 12)], conditions.depth_policy)
