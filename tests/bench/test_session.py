@@ -57,7 +57,8 @@ def bench(tmp_path, tiny):
         process.wait()
 
 
-def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench):
+def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench, monkeypatch):
+    monkeypatch.setenv("FAKE_PLOT", "1")
     flags = ["--depths=3", "--max-engines=3", "--seconds=0.1", "--swing=ours-auto"]
     assert bench.start("llama-1b", *flags, "--phase-seconds=0.3").wait() == 0
     sides = bench.sides()
@@ -182,8 +183,9 @@ def test_cells_after_the_time_limit_are_left_out(bench):
 def test_signal_leaves_earlier_waves_and_no_process(bench, number):
     flags = ["--sides=ours-k3,ours-plain", "--max-engines=1", "--seconds=0.1"]
     process = bench.start("llama-1b", *flags, faults={"accel-0": "hang"})
+    deadline = time.monotonic() + 120
     while len(read_notes(bench.notes, "pids")) < 2:
-        assert process.poll() is None
+        assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.1)
     process.send_signal(number)
     assert process.wait(timeout=60) == (-number if number == signal.SIGKILL else 128 + number)

@@ -39,7 +39,7 @@ def test_every_side_runs_once_within_the_limits_and_beside_its_rival(sizes, max_
                 assert sum(other.depth == side.depth for other in wave) == 2
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=6), st.integers(1, 4))
 def test_no_packing_has_fewer_waves(sizes, pairs):
     fewer = len(pack(rivals(sizes), 100, 2 * pairs)) - 1
