@@ -23,7 +23,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup doctor serve test lint test-unit test-host test-simulated test-extended test-device
+.PHONY: setup doctor serve check test lint test-unit test-host test-simulated test-extended test-device
 .PHONY: no-launches simulated-engines simulated-parts lowering
 
 setup: .venv/.ready .venv-ascend/.ready
@@ -58,6 +58,9 @@ doctor: .venv/.ready
 serve: .venv/.ready
 	@exec examples/serve.sh $(PORT)
 
+check: .venv/.ready
+	$(MAKE) $(IN_PAIRS) lint test-unit
+
 # The engines take longest, so they go first and the rest runs beside them.
 test:
 	$(MAKE) $(IN_PAIRS) setup
@@ -71,7 +74,7 @@ lint: .venv/.ready
 	$(BIN)/lint-imports
 
 test-unit: .venv/.ready
-	$(PYTEST) tests/unit
+	$(PYTEST) tests/unit $(QUICK)
 
 NEED_AN_NPU := tests/npu $(wildcard tests/contract/test_torch_npu*.py)
 
@@ -116,3 +119,7 @@ test-device: .venv/.ready
 	$(if $(JOBS_$(DEVICE)),,$(error Give DEVICE=cuda, DEVICE=npu or DEVICE=simulator))
 	$(if $(filter simulator,$(DEVICE)),$(SIMULATE_TWO) $(PYTEST) $(QUICK),$(PYTEST)) \
 		tests/device --device $(DEVICE) $(SIDE_BY_SIDE) -n $(JOBS) --maxprocesses 13
+# An engine that sizes its own cache needs the whole card.
+ifeq ($(DEVICE),cuda)
+	$(PYTEST) tests/device/test_default_start.py --device cuda --engine-logs build/engine-logs
+endif

@@ -2,11 +2,14 @@
 
 from itertools import product
 
+import pytest
+
 from tests.device.kit import plans, scenarios
 from tests.device.kit.checks import EAGER, EAGER_DRAFTER
 from tests.device.kit.engine import RUN_PATIENCE_S, Setup
 from tests.device.kit.targets import Recipe
 
+pytestmark = pytest.mark.extended
 SETUP = Setup(
     Recipe("llama", "eagle"),
     k=6,

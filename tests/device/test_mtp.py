@@ -6,6 +6,7 @@ from tests.device.kit import scenarios
 from tests.device.kit.engine import Setup
 from tests.device.kit.targets import Recipe
 
+pytestmark = pytest.mark.extended
 SETUP = Setup(
     Recipe("qwen2", "mtp", head_size=256),
     k=1,

@@ -1,11 +1,14 @@
 """Piecewise graphs only, one request at a time, with synchronous scheduling."""
 
+import pytest
+
 from tests.device.kit import scenarios
 from tests.device.kit.checks import PIECEWISE
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
 
+pytestmark = pytest.mark.extended
 PIECES = PIECEWISE | {"draft_decode": "eager"}
 SETUP = Setup(
     Recipe("qwen3", "eagle"),

@@ -13,7 +13,7 @@ from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS
 from tests.device.kit.rank_server import RanksServer
 from tests.device.kit.records import Ask, prompt
 
-pytestmark = pytest.mark.devices(2)
+pytestmark = [pytest.mark.devices(2), pytest.mark.extended]
 ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"data_parallel_size": 2, "enable_expert_parallel": True}
 # So a lone request is padded for the target and not for the drafter, and so is an idle rank.
 WIDE_ONLY = {"decode_cudagraph_capture_request_sizes": [2]}
@@ -109,7 +109,6 @@ def test_lookup_drafts_a_loop_beside_an_idle_rank(engine):
     assert busy.report["draft_sources"]["lookup"]["accepted"] >= 6
 
 
-@pytest.mark.extended
 class TestScenarios(scenarios.Hybrid):
     """The ranks take turns to be idle."""
 
