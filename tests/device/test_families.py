@@ -3,19 +3,13 @@
 import pytest
 
 from tests.device.kit.engine import Engine, Setup
-from tests.device.kit.families import FAMILIES, FamilyModels
+from tests.device.kit.families import FAMILIES, SMALL, FamilyModels
 from tests.device.kit.rank_host import RanksHost
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
 
 pytestmark = [pytest.mark.extended, pytest.mark.only_on("npu")]
 WITH_MTP = ("glm4_moe", "qwen3_next")
-SMALL = {
-    "max_num_seqs": 2,
-    "max_model_len": 96,
-    "max_num_batched_tokens": 32,
-    "compilation_config": {"prefill_cudagraph_capture_token_sizes": [32]},
-}
 IMAGES = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
 
 

@@ -1,5 +1,6 @@
 """Engine configurations for tiny models that have no weights on disk."""
 
+import json
 import os
 from unittest.mock import patch
 
@@ -55,16 +56,22 @@ def compressed(weights=(), inputs=(), sections=(), **settings):
     return llama(quantization_config=quantisation, **settings)
 
 
+def modelslim(kind="W8A8", layer="mlp.down_proj", **entries):
+    return {"modelslim": {f"model.layers.0.{layer}.weight": kind, "version": "1.0.0"} | entries}
+
+
 def eagle(**settings):
     return {"speculative_config": EAGLE | settings}
 
 
-def make_config(folder, model=None, env=(), speculative_config=None, **arguments):
+def make_config(folder, model=None, env=(), speculative_config=None, modelslim=None, **arguments):
     def save(name, settings):
         (folder / name).mkdir()
         AutoConfig.for_model(**SHAPE | settings).to_json_file(
             folder / name / "config.json", use_diff=False
         )
+        if modelslim and name == "target":
+            (folder / name / "quant_model_description.json").write_text(json.dumps(modelslim))
         return str(folder / name)
 
     if speculative_config and speculative_config.get("model") == HEAD:

@@ -35,6 +35,7 @@ def calls(monkeypatch):
     for name in (
         "rms_norm",
         "add_rms_norm",
+        "add_rms_norm_quant",
         "mrope",
         "rotary_mul",
         "apply_rotary_pos_emb",

@@ -83,7 +83,7 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
         ([], {"num_speculative_tokens": 10**9}, "16 or less"),
         # Not our speculator, so it passes the limit on k and reaches the NPU's own table.
         ([], {"method": "draft_model", "num_speculative_tokens": 17}, r"method \(draft_model"),
-        (["--quantization=ascend"], {}, "vllm-ascend's. Leave it out"),
+        (["--quantization=ascend"], {}, "has no quant_model_description.json"),
         (["--no-such-flag"], {}, "unrecognized arguments: --no-such-flag"),
     ],
 )

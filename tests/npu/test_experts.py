@@ -79,10 +79,10 @@ class Checkpoint:
         return linear(x, self.weights[f"{name}.weight"]).to(self.dtype).float()
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, limit=0.025):
     """Within the rounding of 16 bits. One wrong scale, expert or row is off by far more."""
     error = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert error.max() < 0.025
+    assert error.max() < limit
 
 
 def expert_checkpoint(schemes, dtype=torch.bfloat16):

@@ -11,7 +11,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from tests.npu.configs import SHAPE, make_config, model
+from tests.npu.configs import SHAPE, make_config, model, modelslim
 from vllm_accel.errors import AccelError
 
 LAYERS = SHAPE["num_hidden_layers"]
@@ -20,6 +20,11 @@ THROUGH_TRANSFORMERS = {"rms_norm": LAYERS + 1}
 THROUGH_TRANSFORMERS |= dict.fromkeys(("add_rms_norm", "apply_rotary_pos_emb", "swiglu"), LAYERS)
 # Qwen3 also normalises its queries and keys.
 NATIVE = {"rms_norm": 2 * LAYERS + 1, "add_rms_norm": 2 * LAYERS, "mrope": LAYERS, "swiglu": LAYERS}
+# The first layer's input has no residual to add.
+STATIC = {
+    f"model.layers.{n}.self_attn.{p}_proj.weight": "W8A8" for n in range(LAYERS) for p in "qkv"
+}
+INTO_INT8 = NATIVE | {"add_rms_norm": LAYERS + 1, "add_rms_norm_quant": LAYERS - 1}
 
 
 @contextmanager
@@ -46,8 +51,9 @@ def worker(folder, **arguments):
         (model("llama", "LlamaForCausalLM"), THROUGH_TRANSFORMERS),
         (model("qwen2", "Qwen2ForCausalLM", dtype="float16"), THROUGH_TRANSFORMERS),
         (model("qwen3", "Qwen3ForCausalLM"), NATIVE),
+        (model("qwen3", "Qwen3ForCausalLM") | modelslim(**STATIC), INTO_INT8),
     ],
-    ids=["llama", "qwen2", "qwen3"],
+    ids=["llama", "qwen2", "qwen3", "qwen3_w8a8"],
 )
 @torch.inference_mode()
 def test_fused_operators_of_a_forward_pass(tmp_path, calls, arguments, expected):

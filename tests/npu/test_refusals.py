@@ -14,6 +14,7 @@ from tests.npu.configs import (
     llama,
     make_config,
     model,
+    modelslim,
     qwen3_5,
     qwen3_moe,
 )
@@ -30,6 +31,8 @@ EXCHANGES = "other exchanges between ranks"
 RECURRENT_KERNELS = "other kernels for recurrent layers"
 VISION_KERNELS = "other kernels or graphs for the vision tower"
 VISION = model("qwen3_5", "Qwen3_5ForConditionalGeneration") | {"max_model_len": 512}
+SLIM = "this ModelSlim checkpoint"
+QUAROT = modelslim(optional={"quarot": {"rotation_map": {"global_rotation": "q.safetensors"}}})
 PACKED = {"format": "pack-quantized"}
 ONLINE = {"linear": "fp8_per_tensor"}
 # The refusal's name, what its message must quote, and the engine's arguments.
@@ -96,6 +99,21 @@ CASES = [
         ),
     ),
     ("quantisation", "draft_lm_head", eagle(draft_lm_head_quantization="fp8")),
+    (SLIM, "W8A16", modelslim("W8A16")),
+    (SLIM, "W4A4_MXFP4", modelslim("W4A4_MXFP4")),
+    (SLIM, "kv_cache_type C8", modelslim(kv_cache_type="C8")),
+    (SLIM, "fa_quant_type", modelslim(fa_quant_type="FAKQuant")),
+    (SLIM, "group_size 256", modelslim("W4A8_DYNAMIC", group_size=256)),
+    (SLIM, "unpacked layout", {"modelslim": {"a.weight": "W4A8_DYNAMIC"}}),
+    (SLIM, "at run time", modelslim(metadata={"quarot": {"max_tp_size": 4}})),
+    (SLIM, "kv_b_proj", modelslim(layer="self_attn.kv_b_proj")),
+    (SLIM, "experts with a bias", modelslim(**{"mlp.experts.3.up_proj.bias": "FLOAT"})),
+    (
+        SLIM,
+        "FLOAT beside W8A8",
+        {"modelslim": {"a.experts.0.w1.weight": "W8A8", "a.experts.1.w1.weight": "FLOAT"}},
+    ),
+    ("this drafter with a QuaRot checkpoint", "eagle", QUAROT | eagle()),
     ("this dtype", "float32", {"dtype": "float32"}),
     ("this attention shape", "head size 96", llama(head_dim=96)),
     ("this attention shape", "128 query heads", llama(num_attention_heads=128)),
@@ -167,6 +185,10 @@ def test_refused_by_name(configure, name, quoted, arguments):
         eagle(),
         eagle(method="eagle3"),
         qwen3_moe() | eagle(),
+        QUAROT | eagle(method="eagle3"),
+        modelslim(kv_cache_type=None) | {"quantization": "ascend"} | eagle(),
+        # An older ModelSlim copies the source model's config.json as it is.
+        modelslim() | llama(quantization_config={"quant_method": "fp8"}),
         GEMMA_3 | {"language_model_only": True},
         compressed(sections={"sparsity_config": {"format": "dense", "global_sparsity": 1.2}}),
         compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}) | eagle(),

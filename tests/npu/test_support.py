@@ -15,6 +15,7 @@ from tests.npu.configs import (
     llama,
     make_config,
     model,
+    modelslim,
     qwen3_5,
     qwen3_moe,
 )
@@ -50,9 +51,12 @@ ACCEPTED = {
         model("phi3", "Phi3ForCausalLM", pad_token_id=0)
     ],
     "bfloat16 and float16": [{"dtype": "bfloat16"}, {"dtype": "float16"}],
-    "W8A8 in dense and expert layers": [
+    "W8A8 in the compressed-tensors format": [
         compressed(),
         qwen3_moe(quantization_config=compressed()["model"]["quantization_config"]),
+    ],
+    "ModelSlim's `W8A8`, `W8A8_DYNAMIC` and `W4A8_DYNAMIC`": [
+        modelslim(kind) for kind in ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")
     ],
     "Head sizes 64, 128 and 256": [llama(head_dim=size) for size in (64, 128, 256)],
     "Sliding windows": [
@@ -108,7 +112,7 @@ def rows():
 
 
 def test_each_cell_has_one_of_the_words_that_fit_its_device(rows):
-    assert {row.cuda for row in rows} <= {"ran on a GPU", "untested"}  # CUDA has no refusals
+    assert {row.cuda for row in rows} <= {"ran on a GPU", "untested", "NPU only"}
     assert {row.npu for row in rows} <= {"ran on the simulator", "untested", "refused"}
 
 

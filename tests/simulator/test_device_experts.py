@@ -44,6 +44,24 @@ def combine(places, probs=((1, 2), (3, 4))):
     return torch_npu.npu_moe_token_unpermute(rows, npu(places, torch.int32), npu(probs))
 
 
+def nz(tensor):
+    torch.npu.config.allow_internal_format = True
+    return torch_npu.npu_format_cast(tensor, 29)
+
+
+def swiglu(weight, scales=None, **settings):
+    x, counts = npu([[9, 10]], INT8), npu([1], torch.int64)
+    scales = ones(1, weight.shape[2]) if scales is None else scales
+    return torch_npu.npu_grouped_matmul_swiglu_quant_v2(
+        x, [weight], [scales], npu([2]), counts, **settings
+    )
+
+
+def norm_quant(dtype=BF16):
+    x, gamma, scales, zeros = (npu(v, dtype) for v in ([[1, -1]], [2, 4], [0.5, 0.25], [3, 3]))
+    return torch_npu.npu_add_rms_norm_quant(x, x, gamma, scales, zeros, ones(2, dtype=dtype))
+
+
 def gate(scores=((0.1, 0.8, 0.5, 0.6),), k=2, **settings):
     return torch_npu.npu_moe_gating_top_k(npu(scores).logit(), k, norm_type=1, **settings)
 
@@ -99,7 +117,43 @@ def test_rounding_to_int8_and_back():
     assert quant_matmul(bias=npu([0, 8])).tolist() == [[0.5, 8.5], [1, 9]]
 
 
+def test_static_int8_with_an_offset():
+    x, scales, offsets = npu([[1, -2]], BF16), npu([4, 4], BF16), npu([3, 3], BF16)
+    assert torch_npu.npu_quantize(x, scales, offsets, torch.qint8, -1, False).tolist() == [[7, -5]]
+    product = quant_matmul(pertoken_scale=None, bias=npu([2, 6], torch.int32))
+    assert product[0].tolist() == [1, 2]
+    codes, _, total = norm_quant()
+    assert (codes.tolist(), total.tolist()) == ([[9, -9]], [[2, -2]])
+
+
+def test_only_the_matmuls_can_read_nz():
+    weight = nz(npu([[1, 2], [3, 4]], INT8))
+    assert torch_npu.get_npu_format(weight) == 29 and (weight + 0).tolist() != [[1, 2], [3, 4]]
+    product = torch_npu.npu_quant_matmul(ones(1, 2, dtype=INT8), weight, ones(2), output_dtype=BF16)
+    assert product.tolist() == [[4, 6]]
+
+
+def test_swiglu_gates_with_the_first_half():
+    codes, scales = swiglu(nz(npu([[[1, 1, 0, 0], [0, 0, 1, -4]]], INT8)))
+    assert codes.tolist() == [[32, -127]] and scales.item() == pytest.approx(18 * 80 / 127)
+
+
+def test_int4_reads_low_halves_first_and_takes_eight_from_each_activation():
+    weight, one = npu([[[0xF2], [0]]], torch.int32), 0x3F80_0000
+    scaling = {"scale": [npu([[[one] * 8]], torch.int64)], "per_token_scale": [npu([2])]}
+    x, bias = npu([[11, 0]], INT8), [ones(1, 8)]
+    product = grouped((1,), x, weight, bias=bias, output_dtype=BF16, **scaling)
+    assert product[0, :3].tolist() == [14, -4, 2]
+
+
 BROKEN = {
+    "must be in the NZ format": lambda: swiglu(ones(1, 2, 4, dtype=INT8)),
+    "must not be sliced": lambda: swiglu(nz(ones(1, 2, 8, dtype=INT8))[..., :4]),
+    "at most 10240": lambda: swiglu(nz(ones(1, 2, 10_272, dtype=INT8))),
+    "need a float32 `weight_assist_matrix`": lambda: swiglu(
+        ones(1, 2, 1, dtype=torch.int32), ones(1, 8, dtype=torch.int64)
+    ),
+    "`scales1` must be torch.float32": lambda: norm_quant(torch.float16),
     "`k` must be positive": lambda: gate(k=3, group_count=2),
     "`bias` must be torch.float32, not": lambda: gate(bias=ones(4, dtype=BF16)),
     "must divide the experts": lambda: gate(group_count=3),
@@ -120,7 +174,7 @@ BROKEN = {
     "as long as `axis`": lambda: torch_npu.npu_quantize(ones(2, 3), ones(2), None, torch.qint8),
     "at most 65535": lambda: quant_matmul(inputs=65_536),
     "16-bit `output_dtype`": lambda: quant_matmul(dtype=None),
-    "`bias` must be torch.float32": lambda: quant_matmul(
+    "`bias` must be torch.int32 or torch.float32": lambda: quant_matmul(
         dtype=torch.float16, bias=ones(2, dtype=torch.float16)
     ),
 }
@@ -134,5 +188,5 @@ def test_a_broken_rule_is_named_with_its_page(rule):
 
 
 def test_a_documented_argument_that_is_not_simulated_says_so():
-    with pytest.raises(RuntimeError, match="`quant_mode` is not simulated"):
-        route(quant_mode=1)
+    with pytest.raises(RuntimeError, match="`row_idx_type` is not simulated"):
+        route(row_idx_type=1)

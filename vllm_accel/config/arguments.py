@@ -9,7 +9,7 @@ from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
-from vllm_accel.config import vllm_ascend
+from vllm_accel.config import modelslim, vllm_ascend
 from vllm_accel.config.auto import TURN_OFF, WARMUP_EXTRA_TOKENS, given_settings
 from vllm_accel.config.options import (
     ADDITIONAL,
@@ -37,7 +37,7 @@ _SIZE_LISTS = (
 
 
 def check_arguments(args: EngineArgs) -> None:
-    vllm_ascend.refuse_ascend_quantization(args.quantization)
+    modelslim.select_method(args)
     if not isinstance(args.speculative_config, dict | None):
         raise AccelError(f"{SPECULATION} takes a JSON object, not {args.speculative_config!r}.")
     settings = given_settings(args)

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from vllm_accel.config.options import OUR_KEYS
-from vllm_accel.errors import AccelError
 
 _GRAPHS = 'Graphs are on by default. To choose them, use "cudagraph_mode" in --compilation-config'
 _SCHEDULER = "Remove it: vLLM's own scheduler is used, with flags such as --max-num-batched-tokens"
@@ -45,11 +44,3 @@ def ignored_keys(additional_config: dict[str, Any]) -> list[str]:
         for key, name in ((key, str(key).replace("-", "_")) for key in additional_config)
         if key not in OUR_KEYS and (none_is_read or name in _REPLACEMENTS or "ascend" in name)
     ]
-
-
-def refuse_ascend_quantization(quantization: str | None) -> None:
-    if quantization == "ascend":
-        raise AccelError(
-            "--quantization ascend is vllm-ascend's. Leave it out, and serve the model's bfloat16 "
-            "or float16 checkpoint, or a W8A8 one in the compressed-tensors format."
-        )

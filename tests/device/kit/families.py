@@ -36,6 +36,13 @@ SHAPE = {
     "pad_token_id": None,
     "eos_token_id": VOCAB_SIZE - 1,
 }
+# Engine arguments.
+SMALL = {
+    "max_num_seqs": 2,
+    "max_model_len": 96,
+    "max_num_batched_tokens": 32,
+    "compilation_config": {"prefill_cudagraph_capture_token_sizes": [32]},
+}
 ROUTED = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOICES}
 # A Qwen-VL's head size follows from its hidden size.
 MROPE = {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from vllm_accel.config import modelslim
+
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, ParallelConfig
+    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
 # From the pages of the int8 and grouped matmuls. A side is a weight's inputs or its outputs.
 MAX_SIDE = 65_535
@@ -15,13 +17,38 @@ _W8A8_INPUTS = ("int8 dynamic token activations", "int8 static tensor activation
 
 
 def other_quantisation(model: "ModelConfig") -> str:
-    if model.quantization != "compressed-tensors":
+    if model.quantization not in ("compressed-tensors", modelslim.METHOD):
         return model.quantization or ""
     if model.quantization_config is not None:
         return "--quantization-config"
+    if model.quantization == modelslim.METHOD:
+        return ""
     if (settings := model.model_arch_config.quantization_config) is None:
         return "compressed-tensors with no scheme in config.json"
     return ", ".join(dict.fromkeys(_other_schemes(settings)))
+
+
+def other_modelslim_types(config: "VllmConfig") -> str:
+    if config.model_config.quantization != modelslim.METHOD:
+        return ""
+    return ", ".join(config.quant_config.description.unsupported)
+
+
+def drafter_misses_rotation(config: "VllmConfig") -> str:
+    """`modelslim.rotation` can undo it only where a plain projection reads the hidden states."""
+    spec = config.speculative_config
+    if config.model_config.quantization != modelslim.METHOD or spec is None:
+        return ""
+    drafter = spec.draft_model_config
+    if not config.quant_config.description.rotation_file or drafter is None or spec.method == "mtp":
+        return ""
+    if spec.method != "eagle3":
+        return str(spec.method)
+    hf_config = drafter.hf_text_config
+    settings = vars(hf_config) | (getattr(hf_config, "eagle_config", None) or {})
+    if not settings.get("use_aux_hidden_state", True):
+        return "use_aux_hidden_state false"
+    return ", ".join(key for key in ("norm_before_fc", "fc_norm") if settings.get(key))
 
 
 def _other_schemes(settings: dict[str, Any]) -> Iterator[str]:

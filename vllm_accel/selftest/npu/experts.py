@@ -21,7 +21,7 @@ _STATIC_SCALE = 1 / 32
 _SIXTEEN_BITS = "serve a checkpoint that is not quantised"
 
 
-class _Checkpoint:
+class Checkpoint:
     """Random matrices of unlike sizes. `activations` is None for 16 bits, or else W8A8's kind."""
 
     def __init__(
@@ -65,7 +65,7 @@ class _Checkpoint:
 
 
 def _expert_layer(
-    checkpoint: _Checkpoint, device: torch.device
+    checkpoint: Checkpoint, device: torch.device
 ) -> Callable[[Tensor, Tensor], Tensor]:
     get_current_vllm_config().compilation_config.static_forward_context.clear()
     with device, set_default_torch_dtype(checkpoint.dtype):
@@ -80,7 +80,7 @@ def _expert_layer(
     return lambda x, logits: layer.forward_modular(x, *runner.router.select_experts(x, logits))
 
 
-def _expected(checkpoint: _Checkpoint, x: Tensor, logits: Tensor) -> Tensor:
+def _expected(checkpoint: Checkpoint, x: Tensor, logits: Tensor) -> Tensor:
     weights, chosen = logits.float().softmax(1).topk(_CHOICES)
     total = torch.zeros(x.shape)
     for expert in range(_EXPERTS):
@@ -96,10 +96,15 @@ def _batch(tokens: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return normal(tokens, _HIDDEN, dtype=dtype), logits.to(dtype)
 
 
-def _check_experts(device: torch.device, dtype: torch.dtype, activations: str | None) -> None:
+def check_experts(
+    device: torch.device,
+    dtype: torch.dtype,
+    activations: str | None,
+    format_: type[Checkpoint] = Checkpoint,
+) -> None:
     kinds = {"gate": (_INNER, _HIDDEN), "up": (_INNER, _HIDDEN), "down": (_HIDDEN, _INNER)}
     shapes = {f"{e}.{kind}_proj": kinds[kind] for e, kind in product(range(_EXPERTS), kinds)}
-    checkpoint = _Checkpoint(shapes, dtype, activations)
+    checkpoint = format_(shapes, dtype, activations)
     layer = _expert_layer(checkpoint, device)
     for tokens in (1, 33):  # one token leaves experts idle
         x, logits = _batch(tokens, dtype)
@@ -121,20 +126,20 @@ def _check_experts(device: torch.device, dtype: torch.dtype, activations: str | 
 def sixteen_bits(device: torch.device) -> None:
     for dtype in DTYPES:
         with case(dtype):
-            _check_experts(device, dtype, None)
+            check_experts(device, dtype, None)
 
 
 @check("mixture-of-experts models in compressed-tensors W8A8", _SIXTEEN_BITS)
 def w8a8(device: torch.device) -> None:
     for dtype, activations in product(DTYPES, ("dynamic", "static")):
         with case(f"{dtype}, {activations} activation scales"):
-            _check_experts(device, dtype, activations)
+            check_experts(device, dtype, activations)
 
 
 @check("checkpoints in compressed-tensors W8A8", _SIXTEEN_BITS)
 def w8a8_linear(device: torch.device) -> None:
     for dtype, activations in product(DTYPES, ("dynamic", "static")):
-        checkpoint = _Checkpoint({"proj": (_INNER, _HIDDEN)}, dtype, activations)
+        checkpoint = Checkpoint({"proj": (_INNER, _HIDDEN)}, dtype, activations)
         with device, set_default_torch_dtype(dtype):
             layer = ReplicatedLinear(
                 _HIDDEN, _INNER, quant_config=checkpoint.quant_config(), prefix="proj"

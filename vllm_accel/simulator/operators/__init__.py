@@ -12,6 +12,7 @@ from vllm_accel.simulator.operators import (
     attention,
     cache,
     experts,
+    formats,
     latent,
     layers,
     quantised,
@@ -23,14 +24,13 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "_npu_moe_token_unpermute": (experts.unpermute_for_autograd, experts.check_unpermute),
     "npu_add_rms_norm": (layers.add_rms_norm, layers.check_add_rms_norm),
     "npu_apply_rotary_pos_emb": (layers.apply_rotary, layers.check_apply_rotary),
+    "npu_add_rms_norm_quant": (quantised.add_rms_norm_quant, quantised.check_add_rms_norm_quant),
     "npu_dynamic_quant": (quantised.dynamic_quant, quantised.check_dynamic_quant),
-    "npu_grouped_matmul": (experts.grouped_matmul, experts.check_grouped_matmul),
     "npu_moe_gating_top_k": (experts.gating, experts.check_gating),
     "npu_moe_init_routing_v2": (experts.init_routing, experts.check_init_routing),
     "npu_moe_token_unpermute": (experts.unpermute, experts.check_unpermute),
     "npu_interleave_rope": (latent.interleave_rope, latent.check_interleave_rope),
     "npu_mrope": (layers.mrope, layers.check_mrope),
-    "npu_quant_matmul": (quantised.quant_matmul, quantised.check_quant_matmul),
     "npu_quantize": (quantised.quantize, quantised.check_quantize),
     "npu_rms_norm": (layers.rms_norm, layers.check_rms_norm),
     "npu_rotary_mul": (layers.rotary_mul, layers.check_rotary_mul),
@@ -39,6 +39,16 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p, sampling.meta),
     "npu_transpose_batchmatmul": (latent.transpose_batchmatmul, latent.check_transpose_batchmatmul),
     "npu_weight_quant_batchmatmul": (quantised.matmul, quantised.check_matmul),
+}
+# Their weights may be in the NZ format. The last entry says whether int8 weights must be.
+_WITH_WEIGHTS: dict[str, tuple[Callable[..., Any], Callable[..., None], bool]] = {
+    "npu_grouped_matmul": (experts.grouped_matmul, experts.check_grouped_matmul, False),
+    "npu_grouped_matmul_swiglu_quant_v2": (
+        experts.matmul_swiglu,
+        experts.check_matmul_swiglu,
+        True,
+    ),
+    "npu_quant_matmul": (quantised.quant_matmul, quantised.check_quant_matmul, False),
 }
 # These take other lengths on every call, or return a cache, so they launch for themselves.
 _ATTENTION: dict[str, Callable[..., object]] = {
@@ -61,11 +71,14 @@ def register() -> None:
         namespace, _, name = qualified.partition("::")
         if namespace == "npu" and not any(word in name for word in _BOOKKEEPING):
             _library.impl(name, _kernel_for(name), "PrivateUse1")
+    _library.impl("npu_format_cast", formats.format_cast, "PrivateUse1")
 
 
 def _kernel_for(name: str) -> Callable[..., object]:
     if name in _REFERENCES:
         return DeviceOperator(getattr(torch.ops.npu, name).default, *_REFERENCES[name])
+    if name in _WITH_WEIGHTS:
+        return formats.WeightOperator(getattr(torch.ops.npu, name).default, *_WITH_WEIGHTS[name])
     return _ATTENTION.get(name) or functools.partial(_refuse, name)
 
 

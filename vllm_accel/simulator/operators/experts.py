@@ -5,11 +5,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from vllm_accel.simulator.operators.quantised import dynamic_quant, scale_values
 from vllm_accel.simulator.operators.rules import FLOATS, HALVES, Rules, dtype_of, is_dense
 
 _GATING = Rules("npu_moe_gating_top_k")
 _INIT = Rules("npu_moe_init_routing_v2")
 _MATMUL = Rules("npu_grouped_matmul")
+_SWIGLU = Rules("npu_grouped_matmul_swiglu_quant_v2")
 _UNPERMUTE = Rules(
     "npu_moe_token_unpermute", source="hicann/ops-transformer, moe/moe_token_unpermute"
 )
@@ -18,6 +20,8 @@ _MAX_SCORED = 2048
 _MAX_EXPERTS = 10_240
 _MAX_GROUPS = 1024
 _INNER_LIMIT = 65_536
+_MAX_SWIGLU_OUTPUTS = 10_240
+_INT4_SWIGLU_INNER_LIMIT = 20_000
 # With int8 inputs, the type that the scales must have for each type of result.
 _SCALE_TYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
 
@@ -92,12 +96,14 @@ def check_init_routing(
     expert_tokens_num_type: int = 0,
     expert_tokens_num_flag: bool = False,
     active_expert_range: list[int] | None = None,
+    quant_mode: int = -1,
     **others: object,
 ) -> None:
     rules = _INIT
     rules.no_others(others)
     rules.simulated(expert_tokens_num_flag and expert_tokens_num_type == 1, "any tally but counts")
-    rules.dtype([*FLOATS, torch.int8], x=x)
+    rules.simulated(quant_mode in (-1, 1), "any `quant_mode` but dynamic int8")
+    rules.dtype([*FLOATS, torch.int8] if quant_mode == -1 else FLOATS, x=x)
     rules.dtype([torch.int32], expert_idx=expert_idx)
     rules.require(
         x.dim() == expert_idx.dim() == 2 and len(x) == len(expert_idx),
@@ -116,6 +122,7 @@ def init_routing(
     *,
     expert_num: int,
     active_expert_range: list[int] | None = None,
+    quant_mode: int = -1,
     **_: object,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     first, end = active_expert_range or (0, expert_num)
@@ -130,13 +137,15 @@ def init_routing(
     rows[: len(order)] = x[order // expert_idx.size(1)]
     places = torch.full([len(experts)], -1).index_put_([order], torch.arange(len(order)))
     counts = experts.bincount(minlength=expert_num)[first:end]
-    return rows, places, counts, _unwritten(len(experts))
+    rows, scales = dynamic_quant(rows) if quant_mode == 1 else (rows, _unwritten(len(experts)))
+    return rows, places, counts, scales
 
 
 def check_grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     *,
+    bias: list[Tensor] | None = None,
     scale: list[Tensor] | None = None,
     per_token_scale: list[Tensor] | None = None,
     group_list: Tensor | None = None,
@@ -169,24 +178,30 @@ def check_grouped_matmul(
         f"the last axis in memory of `x` and `weight` must be under {_INNER_LIMIT}",
     )
     rules.dtype([*FLOATS, torch.int8], x=rows)
+    four_bits = weights.dtype == torch.int32
+    rules.simulated(bool(bias) == four_bits, "a `bias` without int4 weights, or the reverse")
     if rows.dtype != torch.int8:
-        rules.simulated(weights.dtype != torch.int8, "an int8 `weight` with a float `x`")
+        rules.simulated(weights.is_floating_point(), "an integer `weight` with a float `x`")
         rules.dtype([rows.dtype], weight=weights)
         rules.require(
             result == rows.dtype and not scale and not per_token_scale,
             "a float `x` takes no scales, and gives its own type",
         )
         return
-    rules.dtype([torch.int8], weight=weights)
+    rules.dtype([torch.int8, torch.int32], weight=weights)
     rules.simulated(scale and per_token_scale, "int8 without `scale` and `per_token_scale`")
     assert scale and per_token_scale
     rules.require(result in HALVES, "`per_token_scale` needs a 16-bit `output_dtype`")
-    rules.dtype([_SCALE_TYPES[result]], scale=scale[0])
+    rules.dtype([torch.int64 if four_bits else _SCALE_TYPES[result]], scale=scale[0])
     rules.dtype([torch.float32], per_token_scale=per_token_scale[0])
+    scale_shape = (groups, 1, 8 * outputs) if four_bits else (groups, outputs)
     rules.require(
-        [s.shape for s in (*scale, *per_token_scale)] == [(groups, outputs), (len(rows),)],
-        "`scale` must be [groups, N] and `per_token_scale` [M]",
+        [s.shape for s in (*scale, *per_token_scale)] == [scale_shape, (len(rows),)],
+        "`scale` must be [groups, N], or [groups, 1, N] for int4, and `per_token_scale` [M]",
     )
+    if bias:
+        rules.dtype([torch.float32], bias=bias[0])
+        rules.require(bias[0].shape == (groups, 8 * outputs), "`bias` must be [groups, N]")
 
 
 def grouped_matmul(
@@ -195,6 +210,7 @@ def grouped_matmul(
     *,
     group_list: Tensor,
     group_list_type: int = 0,
+    bias: list[Tensor] | None = None,
     scale: list[Tensor] | None = None,
     per_token_scale: list[Tensor] | None = None,
     **_: object,
@@ -206,12 +222,83 @@ def grouped_matmul(
         edges == sorted(edges) and edges[-1] <= len(rows),
         "`group_list` must be counts or their running sum, within the rows of `x`",
     )
-    products = _unwritten(len(rows), weight[0].size(2))
+    four_bits = weight[0].dtype == torch.int32
+    products = _unwritten(len(rows), weight[0].size(2) * (8 if four_bits else 1))
     for group, (start, end) in enumerate(pairwise(edges)):
-        if start < end:
-            product = rows[start:end].float() @ weight[0][group].float()
-            products[start:end] = product * scale[0][group] if scale else product
+        if start == end:
+            continue
+        left, right = rows[start:end].float(), weight[0][group]
+        if four_bits:
+            # The kernel splits an activation into two signed halves, which add up to 8 less.
+            nibbles = right[..., None] << torch.arange(28, -1, -4, dtype=torch.int32)
+            left, right = left - 8, (nibbles >> 28).flatten(1)
+        product = left @ right.float()
+        if scale:
+            product *= scale_values(scale[0][group])
+        products[start:end] = product + bias[0][group] if bias else product
     return [products * per_token_scale[0][:, None] if per_token_scale else products]
+
+
+def check_matmul_swiglu(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    weight_assist_matrix: list[Tensor] | None = None,
+    group_list_type: int = 0,
+    **others: object,
+) -> None:
+    rules = _SWIGLU
+    rules.no_others(others)
+    rules.require(len(weight) == len(weight_scale) == 1, "each list must hold one tensor")
+    rules.require(group_list_type in (0, 1), "`group_list_type` must be 0 or 1")
+    rules.dtype([torch.int8], x=x)
+    rules.dtype([torch.int8, torch.int32], weight=weight[0])
+    four_bits = weight[0].dtype == torch.int32
+    rules.dtype([torch.int64] if four_bits else FLOATS, weight_scale=weight_scale[0])
+    rules.dtype([torch.float32], x_scale=x_scale)
+    rules.dtype([torch.int64], group_list=group_list)
+    groups, inputs, outputs = weight[0].shape
+    outputs *= 8 if four_bits else 1
+    rules.require(
+        (x.shape[1:], x_scale.shape, weight_scale[0].shape, group_list.shape)
+        == ((inputs,), x.shape[:1], (groups, outputs), (groups,)),
+        "`x` must be [M, K], `x_scale` [M], `weight_scale` [groups, N] and `group_list` [groups]",
+    )
+    assists = [(each.dtype, each.shape) for each in weight_assist_matrix or ()]
+    rules.require(
+        assists == [(torch.float32, (groups, outputs))] * four_bits,
+        "int4 weights, and no others, need a float32 `weight_assist_matrix` of [groups, N]",
+    )
+    rules.require(groups <= _MAX_GROUPS, f"there may be at most {_MAX_GROUPS} groups")
+    rules.require(outputs <= _MAX_SWIGLU_OUTPUTS, f"N must be at most {_MAX_SWIGLU_OUTPUTS}")
+    limit = _INT4_SWIGLU_INNER_LIMIT if four_bits else _INNER_LIMIT
+    rules.require(inputs < limit, f"K must be under {limit}")
+
+
+def matmul_swiglu(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    weight_assist_matrix: list[Tensor] | None = None,
+    group_list_type: int = 0,
+) -> tuple[Tensor, Tensor]:
+    (products,) = grouped_matmul(
+        [x],
+        weight,
+        group_list=group_list,
+        group_list_type=group_list_type,
+        bias=weight_assist_matrix,
+        scale=weight_scale,
+        per_token_scale=[x_scale],
+    )
+    gate, up = products.chunk(2, 1)
+    return dynamic_quant(torch.nn.functional.silu(gate) * up)
 
 
 def check_unpermute(

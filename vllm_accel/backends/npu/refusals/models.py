@@ -100,8 +100,19 @@ REFUSALS = (
             in_models(weight_limits.other_quantisation)(c)
             or speculative_keys("draft_lm_head_quantization")(c)
         ),
-        "Use bfloat16 or float16 weights, or a compressed-tensors checkpoint with symmetric int8 "
-        "weights and activations.",
+        "Use bfloat16 or float16 weights, a ModelSlim checkpoint, or a compressed-tensors one with "
+        "symmetric int8 weights and activations.",
+    ),
+    Refusal(
+        "this ModelSlim checkpoint",
+        weight_limits.other_modelslim_types,
+        "Use one whose layers are W8A8, W8A8_DYNAMIC or W4A8_DYNAMIC with a scale for each "
+        "output, and whose attention and KV cache are not quantised.",
+    ),
+    Refusal(
+        "this drafter with a QuaRot checkpoint",
+        weight_limits.drafter_misses_rotation,
+        "Use the checkpoint's own MTP drafter, or a plain EAGLE-3 one.",
     ),
     Refusal(
         "so many experts",

@@ -1,0 +1,1 @@
+"""Checkpoints that ModelSlim quantised. `vllm_accel.config.modelslim` reads their description."""

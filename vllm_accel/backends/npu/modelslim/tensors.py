@@ -1,0 +1,50 @@
+"""Loaders for the tensors that a ModelSlim checkpoint stores in another form than we use."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_accel.errors import AccelError
+
+Loader = Callable[..., bool | None]
+
+
+def converting(loader: Loader, convert: Callable[[Tensor], Tensor]) -> Loader:
+    """vLLM's loaders take a different number of further arguments for each kind of layer."""
+
+    @wraps(loader)
+    def load(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool | None:
+        return loader(param, convert(loaded_weight), *args, **kwargs)
+
+    return load
+
+
+def scale_column(scales: Tensor) -> Tensor:
+    """Float32 [outputs, 1]. A float16 model's `deq_scale` is int64, and holds a float32's bits."""
+    if scales.dtype == torch.int64:
+        scales = scales.to(torch.int32).view(torch.float32)
+    return scales.reshape(-1, 1)
+
+
+def _skip(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+def _require_zeros(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+    if loaded_weight.any():
+        raise AccelError(
+            "The NPU does not support asymmetric weights, and this checkpoint has a weight_offset "
+            "that is not zero. Quantise its weights symmetrically."
+        )
+    return True
+
+
+def accept_unused(layer: nn.Module, *names: str) -> None:
+    """vLLM's models refuse a tensor that has no parameter, so each gets an empty one."""
+    for name in names:
+        parameter = nn.Parameter(torch.empty(0), requires_grad=False)
+        vars(parameter)["weight_loader"] = _require_zeros if "weight_offset" in name else _skip
+        layer.register_parameter(name, parameter)
