@@ -5,10 +5,12 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.sample import gumbel
 
 from tests.ascend.test_lowering import assert_all_lower, recording
 from vllm_accel.backends import sampler_check
+from vllm_accel.backends.base import current_backend
 from vllm_accel.errors import AccelError
 
 CHANCES = torch.tensor([0.7, 0.2, 0.1])
@@ -69,9 +71,9 @@ def test_the_start_up_check_passes_and_lowers(device):
     assert_all_lower(launches, load_masks=True)
 
 
-def test_the_start_up_check_refuses_the_biased_hash(device, stock):
+def test_a_worker_refuses_to_start_with_the_biased_hash(device, stock):
     with stock(hash_too=True), pytest.raises(AccelError, match="of 32 seeded draws differ"):
-        sampler_check.check_sampler(device)
+        current_backend().set_up_worker(VllmConfig(), device)
 
 
 def test_the_start_up_check_refuses_a_top_k_that_stops_at_1024(device, monkeypatch):

@@ -99,7 +99,8 @@ def _plans(workload: Workload) -> Iterator[CapturePlan]:
     request_limit = max(1, min(workload.max_requests, token_limit // min(workload.query_lens)))
     decode_limit = min(request_limit * max(workload.query_lens), token_limit)
     # One size to a doubling would pad a decode batch by up to a half.
-    densities, min_step = SIZES_PER_DOUBLING[:-1], 1
+    densities: tuple[int, ...] = SIZES_PER_DOUBLING[:-1]
+    min_step = 1
     if len(workload.query_lens) > 1:
         # Every depth is captured at every size, but wide batches draft less or not at all.
         decode_limit = min(decode_limit, max(request_limit, MAX_VERIFIED_TOKENS))
