@@ -80,7 +80,9 @@ NEED_AN_NPU := tests/npu $(wildcard tests/contract/test_torch_npu*.py)
 
 test-host: .venv/.ready
 	$(PYTEST) $(addprefix --ignore=,$(NEED_AN_NPU) tests/simulator tests/device tests/ascend) \
-		$(QUICK) -n 2 --dist loadfile
+		--ignore=tests/cuda $(QUICK) -n 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda/test_compilation.py $(QUICK)
+	TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
 
 test-simulated: setup
 	$(MAKE) $(IN_PAIRS) simulated-engines simulated-parts
@@ -105,7 +107,9 @@ lowering: setup
 	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched
 
 test-extended: setup no-launches
-	$(RECORD) $(SIMULATE_TWO) $(PYTEST) -m extended --device simulator $(SIDE_BY_SIDE) -n 2
+	$(RECORD) $(SIMULATE_TWO) $(PYTEST) -m extended --device simulator $(SIDE_BY_SIDE) -n 2 \
+		--ignore=tests/cuda
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda -m extended
 	$(MAKE) lowering
 
 # How many engines run side by side. They start on the CPU, and a GPU has room for all.

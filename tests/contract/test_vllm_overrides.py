@@ -8,6 +8,7 @@ from vllm_accel.backends.npu.communicator import NpuCommunicator
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.platform.base import AccelPlatform
 from vllm_accel.scheduling.scheduler import AutoDepthScheduler, TreeScheduler
+from vllm_accel.worker.v2.managers import TargetGraphManager
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
 from vllm_accel.worker.v2.round.capture import StageGraphManager
 from vllm_accel.worker.v2.round.output import RoundOutput
@@ -54,8 +55,10 @@ OVERRIDES = {
         "capture": "create_forward_fn progress_bar_desc stream",
         "run_fullgraph": "desc",
     },
+    TargetGraphManager: {"capture": "model"},
     StageGraphManager: {"_init_candidates": ""},
     AccelSpeculator: {
+        "capture": "",
         "add_request": "req_index new_req_data",
         "propose": (
             "input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states "

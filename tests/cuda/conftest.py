@@ -19,7 +19,7 @@ def where(monkeypatch):
         from vllm_accel.simulator import triton_interpreter
 
         triton_interpreter.install()  # for bf16
-        monkeypatch.setattr(hardware, "describe", lambda _: hardware.Gpu(8, 227 * 1024, False))
+        monkeypatch.setattr(hardware, "describe", lambda _: hardware.Gpu(80, 18, 163 * 1024))
         return torch.device("cpu")
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, or TRITON_INTERPRET=1")

@@ -11,10 +11,10 @@ from vllm_accel.backends.cuda import hardware
 
 # By compute capability: an A100, an L40S, an H100 and a B200.
 GPUS = {
-    80: hardware.Gpu(108, 163 * 1024, False),
-    89: hardware.Gpu(142, 99 * 1024, False),
-    90: hardware.Gpu(132, 227 * 1024, True),
-    100: hardware.Gpu(148, 227 * 1024, True),
+    80: hardware.Gpu(80, 108, 163 * 1024),
+    89: hardware.Gpu(89, 142, 99 * 1024),
+    90: hardware.Gpu(90, 132, 227 * 1024),
+    100: hardware.Gpu(100, 148, 227 * 1024),
 }
 
 

@@ -9,7 +9,7 @@ from vllm_accel.backends.cuda.attention import decode_attention
 # seq_lens, query_len, heads, kv_heads, head_size, block_size, window, tree
 CASES = {
     "one token": ([700], 1, 4, 2, 64, 16, None, False),
-    "more splits than a merge step": ([1300], 2, 2, 1, 32, 16, None, False),
+    "more splits than a merge step": ([2300], 2, 2, 1, 32, 16, None, False),
     "uneven, with padding": ([5, 0, 450, 64, 65, 0], 5, 9, 3, 64, 16, None, False),
     "odd sizes": ([131, 3], 3, 7, 1, 80, 48, None, False),
     "window": ([300, 20, 104], 4, 2, 2, 32, 16, 100, False),

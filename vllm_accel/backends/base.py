@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention
 
+    from vllm_accel.backends.fused_pass import FusedPass
     from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
 
@@ -148,6 +149,10 @@ class DeviceBackend(ABC):
     @abstractmethod
     def low_precision_matmul(self) -> type["LowPrecisionMatmul"]:
         """How the lean drafter stores and multiplies its weights."""
+
+    def fused_pass(self) -> type["FusedPass"] | None:
+        """The device's own kernels for a dense target's decode pass, if it has any."""
+        return None
 
     def max_cache_bytes(self, config: "VllmConfig", layers: dict[str, Any]) -> int | None:
         """The largest KV cache for `layers` that attention can address, if there is a limit."""

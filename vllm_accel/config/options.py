@@ -44,6 +44,7 @@ class SpeculationOptions:
     auto_depth: bool = False
     lean_drafter: bool = _option(SPECULATION, False, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)
+    fused_target: bool = _option(ADDITIONAL, True)
     # The most draft nodes for a request. None leaves it to the method and the device.
     tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES)] | None = _option(SPECULATION, None)
 

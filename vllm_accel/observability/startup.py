@@ -62,7 +62,12 @@ def describe_drafter(config: VllmConfig) -> str:
 
 
 def log_table(
-    device: str, drafter: str, roles: Sequence[Role], max_num_seqs: int, fallback_reason: str | None
+    device: str,
+    drafter: str,
+    roles: Sequence[Role],
+    max_num_seqs: int,
+    fallback_reason: str | None,
+    fused: str = "off",
 ) -> None:
     """`fallback_reason` is why no step can take the fast path."""
     roles = [role._replace(name=_ROLE_NAMES.get(role.name, role.name)) for role in roles]
@@ -70,7 +75,12 @@ def log_table(
     for cause, hint in (*_gaps(roles, max_num_seqs), *_noted.items()):
         causes[hint].append(cause)
     _noted.clear()
-    lines = [f"device: {device}", f"drafter: {drafter}", *_fast_path(fallback_reason)]
+    lines = [
+        f"device: {device}",
+        f"drafter: {drafter}",
+        *_fast_path(fallback_reason),
+        f"fused target pass: {fused}",
+    ]
     lines.append(tabulate(map(_row, roles), _HEADERS))
     for hint, alike in causes.items():
         lines += [*(f"downgrade: {cause}" for cause in alike), f"  hint: {hint}"]

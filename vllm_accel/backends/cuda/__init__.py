@@ -11,6 +11,7 @@ from vllm_accel.backends.base import (
     TreeAttention,
     TreeMask,
 )
+from vllm_accel.backends.fused_pass import FusedPass
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 
 if TYPE_CHECKING:
@@ -63,6 +64,11 @@ class CudaBackend(DeviceBackend):
         from vllm_accel.backends.cuda.int4 import Int4Matmul
 
         return Int4Matmul
+
+    def fused_pass(self) -> type[FusedPass]:
+        from vllm_accel.backends.cuda.fused.decoder import FusedDecoder
+
+        return FusedDecoder
 
     def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
         from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder

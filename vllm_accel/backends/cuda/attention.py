@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_accel.backends.cuda import hardware
+from vllm_accel.backends.cuda.launching import launch
 
 MAX_QUERY_LEN = 64  # the bits of an ancestor mask
 # Stands in for minus infinity, whose difference with itself is NaN.
@@ -25,15 +26,22 @@ class Tile(NamedTuple):
     keys: int  # of one step of its loop
     min_steps: int  # of a split: a shorter one costs more to merge than it saves
     resident: int  # programs for each multiprocessor
-    warps: int
     stages: int
 
 
-def choose_tile(queries: int, head_size: int, gpu: hardware.Gpu) -> Tile:
-    """For a request that has `queries` pairs of a token and a query head for each KV head."""
+def choose_tile(queries: int, groups: int, head_size: int, gpu: hardware.Gpu) -> Tile:
+    """For `groups` pairs of a request and a KV head, with `queries` each. Chosen on an H200."""
     block = min(max(triton.next_power_of_2(queries), 16), 64)
-    keys = 64 if head_size <= 128 and gpu.shared_bytes > 128 * 1024 else 32
-    return Tile(block, keys, 1 if block < 64 else 2, 2, 4, 5 if head_size <= 128 else 3)
+    if 4 * groups * triton.cdiv(queries, block) <= gpu.multiprocessors:
+        tile = Tile(block, keys=128, min_steps=1, resident=1, stages=5)
+    elif block == 16:
+        tile = Tile(block, keys=64, min_steps=1, resident=4, stages=3)
+    else:
+        tile = Tile(block, keys=64, min_steps=2, resident=2, stages=5)
+    # Five stages hold two steps' keys and values, and the queries and scores need room too.
+    while 8 * tile.keys * triton.next_power_of_2(head_size) > 0.6 * gpu.shared_bytes:
+        tile = tile._replace(keys=tile.keys // 2)
+    return tile
 
 
 @triton.jit
@@ -109,6 +117,10 @@ def _split_kernel(  # type: ignore[no-untyped-def]
     ends = tl.cumsum(counts, 0)
     row = tl.sum((ends <= split).to(tl.int32))
     if row >= rows:
+        if DEPENDENT:  # noqa: SIM102
+            # Even a launch with no work must not end before the kernel ahead of it.
+            if split == 0:
+                gdc_wait()
         return
     seq_len = tl.sum(tl.where(every_row == row, seq_lens, 0))
     count = tl.sum(tl.where(every_row == row, counts, 0))
@@ -272,7 +284,7 @@ def decode_attention(
     _, kv_heads, block_size, _ = kv_cache.shape
     rows, group, gpu = tokens // query_len, heads // kv_heads, hardware.describe(query.device)
     assert query_len <= MAX_QUERY_LEN and kv_cache.dtype == query.dtype
-    tile = choose_tile(query_len * group, head_size, gpu)
+    tile = choose_tile(query_len * group, rows * kv_heads, head_size, gpu)
     query_tiles = triton.cdiv(query_len * group, tile.queries)
     one_wave = tile.resident * gpu.multiprocessors // (query_tiles * kv_heads)
     budget = max(one_wave - rows + 1, rows)
@@ -295,7 +307,9 @@ def decode_attention(
         "DEPENDENT": dependent,
         "launch_pdl": dependent,
     }
-    _split_kernel[query_tiles, kv_heads, splits](
+    launch(
+        _split_kernel,
+        (query_tiles, kv_heads, splits),
         parts,
         log_sums,
         query,
@@ -312,11 +326,20 @@ def decode_attention(
         GROUP=group,
         BLOCK_SIZE=block_size,
         QUERIES=tile.queries,
-        num_warps=tile.warps,
         num_stages=tile.stages,
         **shared,
     )
-    _merge_kernel[heads, query_len, rows](
-        out, parts, log_sums, seq_lens, *sizes, out.stride(0), SPLITS=16, num_warps=1, **shared
+    launch(
+        _merge_kernel,
+        (heads, query_len, rows),
+        out,
+        parts,
+        log_sums,
+        seq_lens,
+        *sizes,
+        out.stride(0),
+        SPLITS=16,
+        num_warps=1,
+        **shared,
     )
     return out

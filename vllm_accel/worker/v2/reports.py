@@ -13,6 +13,7 @@ from vllm_accel.observability import startup
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.coverage import CaptureCost, Coverage
 from vllm_accel.scheduling.costs import CostTable
+from vllm_accel.worker.v2.fused_target.target import FusedTarget
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
 
@@ -29,6 +30,7 @@ class Runner(Protocol):
     device: torch.device
     counters: StepCounters
     lookup: Lookup | None
+    fused_target: FusedTarget
     graph_bytes: int
     round_costs: CostTable
     fallback_reason: str | None  # why no step can take the fast path
@@ -55,7 +57,9 @@ def log_table(runner: Runner) -> None:
         off = isinstance(runner.trees, str)
         drafter += f"\ndraft trees: {'off, ' * off}{runner.trees}"
     device = f"{runner.device} ({name})"
-    startup.log_table(device, drafter, roles, max_num_seqs, runner.fallback_reason)
+    startup.log_table(
+        device, drafter, roles, max_num_seqs, runner.fallback_reason, runner.fused_target.describe()
+    )
 
 
 def describe(runner: Runner) -> dict[str, Any]:
@@ -63,6 +67,7 @@ def describe(runner: Runner) -> dict[str, Any]:
         "device": current_platform.device_type,
         **runner.counters.as_dict(),
         "graphs": {each.role: asdict(each.coverage()) for each in runner.graph_owners()},
+        "fused_target": runner.fused_target.report(),
         "graph_bytes": runner.graph_bytes,
         **({"draft_sources": runner.lookup.counts()} if runner.lookup else {}),
         "round_costs": list(runner.round_costs.items()),

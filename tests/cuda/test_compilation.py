@@ -1,0 +1,84 @@
+"""Every Triton kernel of the CUDA backend compiles for each GPU, and fits its shared memory."""
+
+import importlib
+import pkgutil
+
+import pytest
+import torch
+import triton
+
+from tests.cuda import models
+from tests.cuda.offline import GPUS, compiling_for
+from vllm_accel.backends import cuda
+
+pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="needs Triton's compiler")
+
+
+def launch_fused(sizes, dtype, rows, query_len, window=None, tree=False):
+    from vllm_accel.backends.cuda.fused.decoder import FusedDecoder
+
+    model = models.make_model(sizes, dtype, [window], fill=False)
+    FusedDecoder(model)(models.make_batch(sizes, dtype, [64] * rows, query_len, tree=tree)[0])
+
+
+def launch_int4(rows, dtype):
+    from vllm_accel.backends.cuda import int4_kernel
+
+    packed = int4_kernel.pack(torch.zeros(128, 512), torch.zeros(128, 4, dtype=dtype))
+    x = torch.zeros(rows, 512, dtype=dtype)
+    int4_kernel.int4_matmul(x, *packed, int4_kernel.new_arrivals(x.device), 128)
+
+
+def launch_top_p():
+    from vllm.triton_utils import HAS_TRITON
+
+    if not HAS_TRITON:
+        pytest.skip("with no GPU, vLLM loads Triton only if CUDA_VISIBLE_DEVICES is set and empty")
+    from vllm_accel.backends.cuda.top_p import sample_top_p
+
+    indices, floats = torch.zeros(1, dtype=torch.int64), torch.ones(1)
+    logits = torch.zeros(1, 4096, dtype=torch.bfloat16)
+    sample_top_p(logits, indices, indices, floats, indices, indices.int(), floats, False)
+
+
+def kernel_names():
+    modules = pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
+    return {
+        name
+        for module in modules
+        for name, value in vars(importlib.import_module(module.name)).items()
+        if isinstance(value, triton.JITFunction) and name.endswith("_kernel")
+    }
+
+
+def assert_fit(kernels, capability):
+    limit = GPUS[capability].shared_bytes
+    assert not [(k.name, k.metadata.shared) for k in kernels if k.metadata.shared > limit]
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_kernel_compiles(capability):
+    with compiling_for(capability) as kernels:
+        launch_fused(models.LLAMA_8B, torch.bfloat16, 1, 8, window=4096, tree=True)
+        launch_qk_norm()
+        launch_int4(8, torch.bfloat16)
+        launch_top_p()
+
+    assert {kernel.name for kernel in kernels} == kernel_names()
+    assert_fit(kernels, capability)
+
+
+def launch_qk_norm():
+    launch_fused(models.LLAMA_8B._replace(qk_norm=True), torch.bfloat16, 1, 8, 4096, tree=True)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("capability", GPUS)
+def test_the_widest_tiles_compile(capability):
+    with compiling_for(capability) as kernels:
+        launch_fused(models.QWEN3_8B, torch.bfloat16, 2, 64, tree=True)
+        launch_fused(models.LLAMA_8B, torch.bfloat16, 1, 64)
+        launch_fused(models.ODD._replace(head_size=256), torch.float16, 1, 32, window=8)
+        launch_int4(64, torch.float16)
+
+    assert_fit(kernels, capability)

@@ -1,0 +1,56 @@
+"""How the runner chooses the fused pass and captures it, with vLLM's real models on the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.extended
+
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "VLLM_PLUGINS": "",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("runner")
+    command = [sys.executable, "-m", "tests.cuda.runner_on_cpu", str(folder)]
+    subprocess.run(command, env=os.environ | ENVIRONMENT, cwd=pytestconfig.rootpath, check=True)
+    return json.loads((folder / "found.json").read_text())
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_it_agrees_with_the_transformers_backend_and_with_a_native_model(found, family):
+    shapes = found[family]["shapes"]
+    assert shapes and all(shape["agrees"] and 0 < shape["error"] < 0.02 for shape in shapes)
+
+
+def test_only_the_shape_where_it_is_faster_is_captured_with_it(found):
+    # Each shape's trial, then the warm-up and the capture of the one that won.
+    assert found["qwen2"]["fused_tokens"] == [1, 2, 1, 1]
+    assert found["qwen2"]["line"].startswith("on for 1 batch shape")
+    assert "vLLM's is faster for 2x1" in found["qwen2"]["line"]
+
+
+def test_the_trial_leaves_the_real_cache_alone(found):
+    assert found["qwen2"]["cache_untouched"]
+
+
+def test_a_pass_that_disagrees_is_not_used_however_fast(found):
+    [shape] = found["wrong positions"]["shapes"]
+    assert not shape["agrees"] and not shape["used"]
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [("quantised", "its weights are quantised"), ("switched off", "fused_target is false")],
+)
+def test_the_start_up_line_says_why_it_is_off(found, case, reason):
+    assert found[case] == {"line": f"off, because {reason}", "shapes": []}

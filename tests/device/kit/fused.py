@@ -1,0 +1,30 @@
+"""Conditions for the fused target pass."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+
+
+def fused_wherever_it_agrees(host):
+    """Engines that start side by side disturb each other's timing, and no test may hang on it."""
+    from vllm_accel.worker.v2.fused_target.trial import Verdict
+
+    return patch.object(Verdict, "wins", property(lambda verdict: verdict.agrees))
+
+
+@contextmanager
+def kernels_noted(host):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        yield
+        torch.accelerator.synchronize()
+    host.notes["kernels"] = {event.key for event in profile.key_averages()}
+
+
+@contextmanager
+def after_sleep_and_reload(host):
+    """Level 2 discards the weights."""
+    host.llm.sleep(level=2)
+    host.llm.wake_up()
+    host.llm.collective_rpc("reload_weights")
+    yield
