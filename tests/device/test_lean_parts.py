@@ -94,6 +94,21 @@ def test_only_wide_passes_take_the_original(where, matmul):
 
 
 @pytest.mark.only_on("cuda")
+def test_the_original_serves_from_the_width_at_which_it_was_faster(where, matmul, monkeypatch):
+    from vllm_accel.backends import timing
+
+    weight, verdicts, measure = normal(where, 2048, 2048), [(1, 2), (2, 1)], timing.time_from_graphs
+    monkeypatch.setattr(
+        timing, "time_from_graphs", lambda *both: measure(*both) and verdicts.pop(0)
+    )
+    copy = matmul(weight)
+    copy.choose_row_limit(weight)
+    for rows, sign in ((8, 1), (9, -1)):
+        x = normal(where, rows, 2048)
+        assert error(copy(x, -weight), sign * x @ weight.T) < 0.15
+
+
+@pytest.mark.only_on("cuda")
 def test_one_compiled_trace_serves_narrow_and_wide_passes(where, matmul):
     weight = normal(where, 128, WIDTH)
     copy = matmul(weight)

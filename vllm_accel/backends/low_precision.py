@@ -28,6 +28,9 @@ class LowPrecisionMatmul(ABC):
     def load(self, weight: torch.Tensor) -> None:
         """Copy new values in place, so that captured graphs see them."""
 
+    def choose_row_limit(self, original: torch.Tensor) -> None:  # noqa: B027
+        """Before capture, find out on this device from how many rows `original` is faster."""
+
     @abstractmethod
     def __call__(self, x: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
         """[rows, inputs] to [rows, outputs].

@@ -1,15 +1,25 @@
 """Four-bit weights with a scale for each 128 inputs."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv, round_up
 
+from vllm_accel.backends import timing
 from vllm_accel.backends.cuda import int4_kernel as kernel
 from vllm_accel.backends.low_precision import LowPrecisionMatmul, round_weight
+from vllm_accel.logger import logger
 
 # By bits: past this many rows, cuBLAS with the original weight is as fast on an H200.
 MAX_ROWS = {4: 64, 8: 16}
+# The limits found on this GPU, by the shape of a weight's words. They are not the operator's
+# arguments, because the drafter is compiled before they are measured.
+_measured_rows: dict[torch.Size, int] = {}
+# A smaller weight takes about as long as its launch, with either kernel.
+_MIN_TIMED_WEIGHTS = 1 << 22
+_TIMED_CALLS = 4
 # A reload must fit beside the KV cache, so this many tiles are rounded at a time.
 _TILES_AT_ONCE = 64
 _TILE, _STEP = kernel.TILE.value, kernel.STEP.value
@@ -26,7 +36,7 @@ def _matmul(
     original: torch.Tensor | None,
     max_rows: int,
 ) -> torch.Tensor:
-    if original is not None and len(x) > max_rows:
+    if original is not None and len(x) > _measured_rows.get(words.shape, max_rows):
         return functional.linear(x, original)
     return kernel.int4_matmul(x.contiguous(), words, scales, arrivals, outputs)
 
@@ -68,6 +78,36 @@ class Int4Matmul(LowPrecisionMatmul):
                 (self._words, self._scales), kernel.pack(codes, scales), strict=True
             ):
                 old.narrow(0, index * _TILES_AT_ONCE, len(new)).copy_(new)
+
+    def choose_row_limit(self, original: torch.Tensor) -> None:
+        if original.numel() < _MIN_TIMED_WEIGHTS or self._words.shape in _measured_rows:
+            return
+        # Between two drafts, the target's pass pushes these weights out of the L2 cache.
+        cache_bytes = torch.cuda.get_device_properties(original.device).L2_cache_size
+        other = torch.zeros(2 * cache_bytes // 4, device=original.device)
+
+        def from_memory(multiply: partial[torch.Tensor]) -> None:
+            for _ in range(_TIMED_CALLS):
+                other.sum()
+                multiply()
+
+        limit = 0
+        for rows in (rows for rows in kernel.LAUNCHES if rows <= self._max_rows):
+            x = original.new_ones(rows, original.shape[1])
+            both = partial(self, x), partial(functional.linear, x, original)
+            for multiply in both:
+                multiply()
+            ours, theirs = timing.time_from_graphs(*(partial(from_memory, each) for each in both))
+            if ours > theirs:
+                logger.info(
+                    "vllm_accel: the lean drafter's %d x %d layers use their original weights "
+                    "above %d rows, which is faster on this GPU.",
+                    *original.shape,
+                    limit,
+                )
+                break
+            limit = rows
+        _measured_rows[self._words.shape] = limit
 
     def __call__(self, x: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
         return _matmul(

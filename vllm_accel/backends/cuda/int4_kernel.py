@@ -9,8 +9,10 @@ nothing between threads.
 from typing import NamedTuple
 
 import torch
-from vllm.triton_utils import tl, triton
-from vllm.utils.platform_utils import num_compute_units
+import triton
+import triton.language as tl
+
+from vllm_accel.backends.cuda import hardware
 
 TILE, STEP = tl.constexpr(64), tl.constexpr(256)
 GROUP = 128  # inputs that share a scale: two groups a step
@@ -135,7 +137,9 @@ def int4_matmul(
     launch = LAUNCHES[block]
     grid = triton.cdiv(rows, block), triton.cdiv(outputs, launch.outputs)
     # Split the inputs until one wave of programs fills the GPU.
-    room = launch.resident * num_compute_units(x.device.index) // max(1, grid[0] * grid[1])
+    room = (
+        launch.resident * hardware.describe(x.device).multiprocessors // max(1, grid[0] * grid[1])
+    )
     steps_per_split = triton.cdiv(steps, max(1, min(room, steps // 2, MAX_SPLITS.value)))
     splits = triton.cdiv(steps, steps_per_split)
     out = x.new_empty(rows, outputs)
@@ -163,7 +167,10 @@ def int4_matmul(
 
 def new_arrivals(device: torch.device) -> torch.Tensor:
     """Counters for `int4_matmul`. Launches that share them must not overlap."""
-    most = max(launch.resident for launch in LAUNCHES.values()) * num_compute_units(device.index)
+    most = (
+        max(launch.resident for launch in LAUNCHES.values())
+        * hardware.describe(device).multiprocessors
+    )
     return torch.zeros(most, dtype=torch.int32, device=device)
 
 

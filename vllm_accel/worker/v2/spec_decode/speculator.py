@@ -166,6 +166,11 @@ class AccelSpeculator(TargetDependentARSpeculator):
             needs_all_logits=self.use_draft_logits or self.use_acceptance_estimator,
         )
 
+    def capture(self) -> None:
+        if self.lean is not None:
+            self.lean.before_capture()
+        super().capture()
+
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         if self.lookup is not None:

@@ -13,7 +13,11 @@ from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.logger import logger
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.lean.frequent_vocab import rank_tokens
-from vllm_accel.worker.v2.spec_decode.lean.layers import quantise_layers, refresh_layers
+from vllm_accel.worker.v2.spec_decode.lean.layers import (
+    choose_row_limits,
+    quantise_layers,
+    refresh_layers,
+)
 from vllm_accel.worker.v2.spec_decode.lean.lm_head import (
     GreedyHead,
     SamplingHead,
@@ -74,6 +78,10 @@ class LeanDrafter:
         refresh_layers(self._model)
         if head := self.greedy_head or self.sampling_head:
             head.refresh()
+
+    @torch.inference_mode()
+    def before_capture(self) -> None:
+        choose_row_limits(self._model)
 
     def add_request(self, req_idx: int, prompt: Sequence[int]) -> None:
         if self.greedy_head and self.greedy_head.request_vocab:

@@ -59,6 +59,12 @@ def quantise_layers(
     return reasons | dict.fromkeys(experts, "routed experts")
 
 
+def choose_row_limits(drafter: Any) -> None:
+    for layer in drafter.modules():
+        if isinstance(method := getattr(layer, "quant_method", None), LeanLinearMethod):
+            method.matmul.choose_row_limit(layer.weight)
+
+
 def refresh_layers(drafter: Any) -> None:
     for layer in drafter.modules():
         if isinstance(method := getattr(layer, "quant_method", None), LeanLinearMethod):
