@@ -45,6 +45,6 @@ def _require_zeros(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwa
 def accept_unused(layer: nn.Module, *names: str) -> None:
     """vLLM's models refuse a tensor that has no parameter, so each gets an empty one."""
     for name in names:
-        parameter = nn.Parameter(torch.empty(0), requires_grad=False)
+        parameter = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
         vars(parameter)["weight_loader"] = _require_zeros if "weight_offset" in name else _skip
         layer.register_parameter(name, parameter)
