@@ -36,7 +36,7 @@ def test_only_the_shape_where_it_is_faster_is_captured_with_it(found):
     # Each shape's trial, then the warm-up and the capture of the one that won.
     assert found["qwen2"]["fused_tokens"] == [1, 2, 1, 1]
     assert found["qwen2"]["line"].startswith("on for 1 batch shape")
-    assert "vLLM's is faster for 2x1" in found["qwen2"]["line"]
+    assert "no gain for 2x1" in found["qwen2"]["line"]
 
 
 def test_the_trial_leaves_the_real_cache_alone(found):

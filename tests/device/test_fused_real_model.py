@@ -11,7 +11,7 @@ from tests.device.kit import checks, fused, host, processes
 
 pytestmark = [pytest.mark.only_on("cuda"), pytest.mark.extended]
 
-MODEL = os.getenv("ACCEL_TEST_REAL_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+MODEL = os.getenv("VLLM_ACCEL_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists.",

@@ -38,7 +38,8 @@ class FusedTarget:
         except NotCovered as reason:
             self._off_reason = str(reason)
             return
-        taken = sorted({shape for shape in shapes if self._pass.takes(*shape)})
+        longest = self._runner.max_model_len
+        taken = sorted({each for each in shapes if self._pass.takes(*each) and each[1] <= longest})
         if not taken:
             self._off_reason = "no full graph is for a decode batch that is small enough"
             return
@@ -114,7 +115,7 @@ class FusedTarget:
                 f"on for {len(won)} batch shapes of up to {max(r * q for r, q in won)} tokens, "
                 f"{min(gains):.2f} to {max(gains):.2f} times as fast as vLLM's"
             )
-        return line + (f"; vLLM's is faster for {_listed(slower)}" if slower else "")
+        return line + (f"; no gain for {_listed(slower)}" if slower else "")
 
 
 def _listed(shapes: list[Shape]) -> str:
