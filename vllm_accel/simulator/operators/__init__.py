@@ -16,6 +16,7 @@ from vllm_accel.simulator.operators import (
     latent,
     layers,
     quantised,
+    recurrent,
     sampling,
 )
 
@@ -32,6 +33,7 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "npu_interleave_rope": (latent.interleave_rope, latent.check_interleave_rope),
     "npu_mrope": (layers.mrope, layers.check_mrope),
     "npu_quantize": (quantised.quantize, quantised.check_quantize),
+    "npu_recurrent_gated_delta_rule": (recurrent.delta_rule, recurrent.check_delta_rule),
     "npu_rms_norm": (layers.rms_norm, layers.check_rms_norm),
     "npu_rotary_mul": (layers.rotary_mul, layers.check_rotary_mul),
     "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),

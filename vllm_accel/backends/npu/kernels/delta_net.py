@@ -1,16 +1,15 @@
-"""Gated DeltaNet on Triton kernels: vLLM's own for the delta rule, and stand-ins around them.
+"""Which kernels Gated DeltaNet runs on.
 
-torch_npu's operators do not fit. On A2 and A3 both of its delta rules hold the state in
-bfloat16, where Qwen3.5 asks for float32. The recurrent one takes at most 8 tokens, and cannot
-resume from a longer step's last token. The chunked one may overflow if a token decays the
-state by more than 1/e. The causal convolution exists only for the Ascend 950.
+Decode steps use torch_npu's recurrent operator; see `recurrent`. Prompts stay on vLLM's Triton
+kernels: on A2 and A3 the chunked operator holds the state in bfloat16, and may overflow if a token
+decays it by more than 1/e. The fused convolution exists only for the Ascend 950.
 """
 
 import os
 from collections.abc import Callable
 from typing import Any
 
-from vllm_accel.backends.npu.kernels import convolution, states
+from vllm_accel.backends.npu.kernels import convolution, recurrent, states
 from vllm_accel.compat import npu as npu_compat
 
 _FLA = "vllm.third_party.flash_linear_attention.ops"
@@ -18,6 +17,10 @@ _OPS = "vllm.model_executor.layers.mamba.ops"
 _HOOKS = "vllm.v1.worker.mamba_utils"
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    f"{_FLA}.fused_sigmoid_gating.fused_sigmoid_gating_delta_rule_update": recurrent.update,
+    f"{_FLA}.fused_recurrent.fused_recurrent_gated_delta_rule_packed_decode": (
+        recurrent.packed_decode
+    ),
     # These name `tl.extra.cuda` too, and would read whole tokens beyond the ends of their input.
     f"{_OPS}.causal_conv1d.causal_conv1d_fn": convolution.prefill,
     f"{_OPS}.causal_conv1d.causal_conv1d_update": convolution.decode,
