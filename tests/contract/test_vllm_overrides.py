@@ -39,6 +39,7 @@ OVERRIDES = {
         "shutdown": "",
     },
     AccelWorker: {
+        "_validate_profiler_config": "",
         "init_device": "",
         "_maybe_get_memory_pool_context": "tag",
         "_make_model_runner": "",

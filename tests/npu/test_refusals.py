@@ -131,7 +131,7 @@ CASES = [
         model("qwen2", "MiMoForCausalLM", num_nextn_predict_layers=2)
         | eagle(method="mtp", model=None),
     ),
-    ("vLLM's profilers", "--profiler-config", {"profiler_config": {"profiler": "cuda"}}),
+    ("these profiler settings", "profiler cuda", {"profiler_config": {"profiler": "cuda"}}),
     ("pipeline parallelism", "--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
     (
         "context parallelism",
@@ -146,7 +146,12 @@ CASES = [
         {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
     ),
     ("more ranks than devices", "64 ranks", {"tensor_parallel_size": 2, "data_parallel_size": 32}),
-    ("LoRA", "--enable-lora", {"enable_lora": True}),
+    ("LoRA on experts or vision towers", "--enable-lora", qwen3_moe() | {"enable_lora": True}),
+    (
+        "LoRA on a second stream",
+        "DUAL_STREAM=1",
+        {"enable_lora": True, "env": {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}},
+    ),
     ("sleep mode", "--enable-sleep-mode", {"enable_sleep_mode": True}),
     ("connectors", "--kv-offloading-size", {"kv_offloading_size": 1}),
     ("weight offloading", "--cpu-offload-gb", {"cpu_offload_gb": 1}),

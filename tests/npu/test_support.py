@@ -58,6 +58,7 @@ ACCEPTED = {
     "ModelSlim's `W8A8`, `W8A8_DYNAMIC` and `W4A8_DYNAMIC`": [
         modelslim(kind) for kind in ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")
     ],
+    "LoRA, with several adapters in a batch": [{"enable_lora": True, "max_loras": 4}],
     "Head sizes 64, 128 and 256": [llama(head_dim=size) for size in (64, 128, 256)],
     "Sliding windows": [
         model(
@@ -92,6 +93,7 @@ ACCEPTED = {
     "Several hosts": [
         {"tensor_parallel_size": 2, "nnodes": 2, "distributed_executor_backend": "mp"}
     ],
+    "The `torch` profiler": [{"profiler_config": {"profiler": "torch", "torch_profiler_dir": "."}}],
 }
 
 

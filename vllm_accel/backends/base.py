@@ -13,8 +13,9 @@ import numpy as np
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import VllmConfig
+    from vllm.config import ProfilerConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
+    from vllm.profiler.wrapper import WorkerProfiler
 
     from vllm_accel.backends.fused_pass import FusedPass
     from vllm_accel.backends.low_precision import LowPrecisionMatmul
@@ -113,6 +114,10 @@ class DeviceBackend(ABC):
 
     def set_up_worker(self, config: "VllmConfig", device: "torch.device") -> None:  # noqa: B027
         """Tune and check a device that `open_device` opened, before its ranks connect."""
+
+    def new_profiler(self, config: "ProfilerConfig") -> "WorkerProfiler":
+        """Needed only where the device is not `known_to_vllm`."""
+        raise NotImplementedError
 
     def max_graphs(self, config: "VllmConfig") -> int | None:
         """`capabilities.max_graphs`, or fewer where a graph's collectives also count."""

@@ -20,6 +20,8 @@ SIZES_PER_DOUBLING = (8, 4, 2, 1)
 MIXED_MIN_STEP, FREE_PADDING_TOKENS = 16, 128
 # The target, the drafter's two, and the round's inputs, four samplers and drafts.
 GRAPHS_PER_DECODE_SIZE = 9
+# The target and the samplers are captured again for each count of active LoRA adapters.
+GRAPHS_PER_LORA_CASE = 5
 FEWER_GRAPHS = (
     'In --compilation-config, give fewer capture sizes or set "cudagraph_mode": "FULL_DECODE_ONLY".'
 )
@@ -33,6 +35,7 @@ class Workload:
     activation_bytes_per_token: int
     graphs_per_mixed_size: int  # 0 without piecewise graphs
     full_graphs: bool = True
+    lora_cases: int = 0  # the counts of active adapters that get graphs, besides none
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class CapturePlan:
             for query_len in workload.query_lens
         )
         mixed = len(self.mixed_tokens) * workload.graphs_per_mixed_size
-        return shapes * GRAPHS_PER_DECODE_SIZE + mixed
+        with_lora = shapes * GRAPHS_PER_LORA_CASE + mixed
+        return shapes * GRAPHS_PER_DECODE_SIZE + mixed + workload.lora_cases * with_lora
 
 
 def size_grid(limit: int, per_doubling: int, min_step: int = 1) -> list[int]:

@@ -20,8 +20,9 @@ from vllm_accel.backends.npu.ranks import HCCL_MODE, graphs_in, hccl_mode
 from vllm_accel.compat import npu as npu_compat
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ProfilerConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
+    from vllm.profiler.wrapper import WorkerProfiler
 
 
 class NpuBackend(DeviceBackend):
@@ -67,6 +68,11 @@ class NpuBackend(DeviceBackend):
         if mode := hccl_mode(config):
             os.environ[HCCL_MODE] = mode
         check_sampler(device)
+
+    def new_profiler(self, config: "ProfilerConfig") -> "WorkerProfiler":
+        from vllm_accel.backends.npu.profiler import NpuProfiler
+
+        return NpuProfiler(config)
 
     def max_graphs(self, config: "VllmConfig") -> int:
         assert self.capabilities.max_graphs is not None

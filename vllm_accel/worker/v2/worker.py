@@ -38,6 +38,13 @@ class AccelWorker(Worker):
         self._sleeping_tags: set[str] = set()
         self._report_before_sleep: dict[str, Any] = {}
 
+    def _validate_profiler_config(self) -> None:
+        """vLLM has profilers for the devices that it knows, and uses any that a worker has."""
+        if self.backend.capabilities.known_to_vllm:
+            super()._validate_profiler_config()
+        elif self.profiler_config.profiler is not None:
+            self.profiler = self.backend.new_profiler(self.profiler_config)
+
     def init_device(self) -> None:
         if self.backend.capabilities.known_to_vllm:
             super().init_device()

@@ -100,6 +100,27 @@ def _other_attention(config: "VllmConfig") -> str:
     return join(backend and backend.name for backend in chosen)
 
 
+def _other_lora(config: "VllmConfig") -> str:
+    if (lora := config.lora_config) is None:
+        return ""
+    experts = config.model_config.is_moe and "--enable-lora with a mixture of experts"
+    return join([experts, flags(enable_tower_connector_lora=lora.enable_tower_connector_lora)])
+
+
+def _other_profiling(config: "VllmConfig") -> str:
+    settings = config.profiler_config
+    if settings.profiler != "torch":
+        return join([settings.profiler and f"profiler {settings.profiler}"])
+    activities = settings.torch_profiler_activities or ()
+    return join(
+        [
+            *(f"activity {name}" for name in activities if name not in ("CPU", "PrivateUse1")),
+            "://" in settings.torch_profiler_dir and settings.torch_profiler_dir,
+            settings.capture_torch_profiler and "capture_torch_profiler",
+        ]
+    )
+
+
 def _batch_invariant() -> str:
     return unless(os.getenv("VLLM_BATCH_INVARIANT", "0") == "0", "VLLM_BATCH_INVARIANT")
 
@@ -160,7 +181,14 @@ REFUSALS = (
         "--data-parallel-size.",
     ),
     Refusal(
-        "LoRA", lambda c: flags(enable_lora=c.lora_config), "Merge the adapter into the weights."
+        "LoRA on experts or vision towers",
+        _other_lora,
+        "Merge the adapter into the weights.",
+    ),
+    Refusal(
+        "LoRA on a second stream",
+        lambda c: _variables(VLLM_LORA_ENABLE_DUAL_STREAM="1") if c.lora_config else "",
+        "Unset it.",
     ),
     Refusal(
         "sleep mode",
@@ -201,7 +229,11 @@ REFUSALS = (
         "float64 sampling", lambda c: flags(use_fp64_gumbel=c.model_config.use_fp64_gumbel), DROP
     ),
     Refusal("watermarking", lambda c: flags(watermark_config=c.watermark_config), DROP),
-    Refusal("vLLM's profilers", lambda c: flags(profiler_config=c.profiler_config.profiler), DROP),
+    Refusal(
+        "these profiler settings",
+        _other_profiling,
+        'In --profiler-config, give "profiler": "torch" and a local "torch_profiler_dir".',
+    ),
     _LAUNCH_MODE,
 )
 
