@@ -1,6 +1,7 @@
 """Command lines, through the doctor and so through the configuration that `vllm serve` builds."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -9,9 +10,9 @@ from vllm import EngineArgs
 from vllm.model_executor.models import registry
 
 from tests.npu.configs import SHAPE
-from vllm_accel.doctor.dry_run import _environment
+from vllm_accel.doctor.dry_run import _checking, _environment, _launch_triton
 from vllm_accel.doctor.report import Report
-from vllm_accel.errors import AccelError
+from vllm_accel.errors import AccelError, SeveralErrors
 from vllm_accel.platform.failed import end_commands_with_one_line
 
 
@@ -55,7 +56,8 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
         enforce_eager=True,
     )
     assert (report.plan.decode_requests, report.plan.mixed_tokens) == ([1, 2, 4], [])
-    compilation, layout, uncovered = warnings(report)
+    compilation, layout, fast_path, uncovered = warnings(report)
+    assert "no fast path, because of: an eager drafter." in fast_path
     assert "ascend_compilation_config" in compilation and "cudagraph_mode" in compilation
     assert "weight_nz_mode" in layout
     assert "5 to 6 requests" in uncovered
@@ -102,11 +104,53 @@ def test_settings_that_name_nothing(settings, message):
         check_arguments(EngineArgs(speculative_config=settings))
 
 
+def test_every_blocker_is_listed_at_once(examine):
+    flags = ["--no-such-flag", "3", "--nor-this", "--dtype=half-ish", "--block-size=64"]
+    flags += ["--enable-sleep-mode", "--cudagraph-capture-sizes=0"]
+    report = Report()
+    with _checking(report, "command line", ""):
+        examine(*flags, method="egale")
+    expected = ["half-ish", "--no-such-flag", "--nor-this", "egale", "not 0", "block size", "sleep"]
+    assert [check.status for check in report.checks] == ["error"] * len(expected)
+    for check, words in zip(report.checks, expected, strict=True):
+        assert words in check.message
+
+
+def test_an_error_of_vllms_hides_none_of_ours(examine):
+    with pytest.raises(SeveralErrors) as caught:
+        examine("--max-model-len=100000", "--enable-sleep-mode")
+    too_long, sleep = caught.value.messages
+    assert "max_model_len (100000)" in too_long and "sleep mode" in sleep
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        ([], "ok: No setting rules it out"),
+        (["--enable-lora"], "ok: "),
+        (["--enforce-eager"], "warning: .*: no full decode graphs for the target\\."),
+        (["-cc.cudagraph_mode=PIECEWISE"], "warning: .*no full decode graphs"),
+    ],
+)
+def test_it_says_whether_there_would_be_a_fast_path(examine, flags, verdict):
+    (check,) = [check for check in examine(*flags).checks if check.name == "fast path"]
+    assert re.match(verdict, f"{check.status}: {check.message}")
+
+
+def test_lora_graphs_count_against_the_limit(examine):
+    plain, with_lora = (examine(*flags).plan for flags in ([], ["--enable-lora"]))
+    assert plain.graphs_at_most < with_lora.graphs_at_most <= with_lora.graph_limit
+
+
+def test_it_launches_a_triton_kernel():
+    assert [check.status for check in _launch_triton()] == ["ok"]
+
+
 def test_sizes_that_fit_no_decode_batch_are_named(examine):
     report = examine(
         '-cc={"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 3]}'
     )
-    assert "Batches of 1 to 6 requests have no full graph" in warnings(report)[0]
+    assert "Batches of 1 to 6 requests have no full graph" in warnings(report)[-1]
 
 
 def test_the_limit_on_k_is_for_the_speculators_that_we_replace():

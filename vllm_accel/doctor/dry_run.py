@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from multiprocessing import get_context
 
 from vllm_accel.doctor.report import Check, Report
-from vllm_accel.errors import AccelError
+from vllm_accel.errors import AccelError, SeveralErrors
 from vllm_accel.platform.active import require_our_platform
 from vllm_accel.platform.selection import DEVICES
 
 _REINSTALL = "Install vllm-accel in a fresh virtual environment, so that the versions match."
+_TRITON_HINT = (
+    "A Triton kernel must compile and launch. Install the versions that the other checks expect, "
+    "source CANN's set_env.sh, and delete ~/.triton/cache."
+)
 
 
 def dry_run(serve_arguments: list[str]) -> Report:
@@ -47,7 +51,25 @@ def _dry_run(serve_arguments: list[str]) -> Report:
             from vllm_accel.doctor.plan import add_plan
 
             add_plan(report, serve_arguments)
+    # Last, as it sets the process up as a worker, which changes the environment.
+    with _checking(report, "Triton", _TRITON_HINT):
+        report.checks += _launch_triton()
     return report
+
+
+def _launch_triton() -> Iterator[Check]:
+    """On an NPU this takes the driver, CANN's compilers and the host's, and torch's headers."""
+    from vllm.platforms import current_platform
+
+    backend = current_platform.device_backend()
+    if backend.capabilities.known_to_vllm:
+        return
+    backend.set_up_process()
+    current_platform.register_triton_kernel_overrides()
+    from vllm_accel.backends.sampler_check import check_sampler
+
+    check_sampler(backend.open_device(0))
+    yield Check("Triton", "ok", "The sampling kernels compile, launch and agree with the CPU.")
 
 
 @contextmanager
@@ -55,6 +77,8 @@ def _checking(report: Report, name: str, hint: str) -> Iterator[None]:
     """Record a failure. Our own errors bring their hint, and all others get `hint`."""
     try:
         yield
+    except SeveralErrors as error:
+        report.checks += [Check(name, "error", message) for message in error.messages]
     except (AccelError, SystemExit) as error:
         report.checks.append(Check(name, "error", str(error).removeprefix("vllm_accel: ")))
     except Exception as error:

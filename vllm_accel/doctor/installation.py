@@ -2,26 +2,25 @@
 
 import os
 import platform
-import re
 import subprocess
 from collections.abc import Iterator
 from importlib.metadata import distributions, entry_points
-from pathlib import Path
 
 from vllm_accel.compat.version import VLLM_SERIES, check_vllm_version
 from vllm_accel.config.vllm_ascend import ignored_variables
+from vllm_accel.doctor.ascend import check_ascend
 from vllm_accel.doctor.report import Check
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.selection import PLUGIN_NAME
 
 _PACKAGES = ("vllm-accel", "vllm", "torch", "torch-npu", "triton", "triton-ascend")
-_ASCEND_DRIVER = Path("/usr/local/Ascend/driver/version.info")
 
 
 def check_installation() -> Iterator[Check]:
-    yield from check_versions(_installed())
+    found = _installed()
+    yield from check_versions(found)
     yield _nvidia_driver()
-    yield from _ascend_software()
+    yield from check_ascend(found)
     yield from _plugins()
     for message in ignored_variables():
         yield Check("environment", "warning", message)
@@ -69,32 +68,6 @@ def _nvidia_driver() -> Check:
         fault = (result.stdout + result.stderr).strip()
     hint = "Reinstall the driver, or reboot if it has just been upgraded."
     return Check("NVIDIA driver", "warning", f"nvidia-smi fails ({fault}). {hint}")
-
-
-def _ascend_software() -> Iterator[Check]:
-    if driver := _version_in(_ASCEND_DRIVER):
-        yield Check("Ascend driver", "ok", driver)
-    else:
-        yield Check("Ascend driver", "note", f"No {_ASCEND_DRIVER}. An NPU needs Huawei's driver.")
-    home = os.getenv("ASCEND_HOME_PATH")
-    if not home:
-        message = "ASCEND_HOME_PATH is not set. For an NPU, install CANN and source its set_env.sh."
-        yield Check("CANN", "warning" if driver else "note", message)
-        return
-    records = Path(home).glob("*/ascend_toolkit_install.info")
-    if cann := next(filter(None, map(_version_in, records)), None):
-        yield Check("CANN", "ok", f"{cann} in {home}")
-    else:
-        message = f"No toolkit is recorded in {home}. Source the set_env.sh of an installed CANN."
-        yield Check("CANN", "warning", message)
-
-
-def _version_in(record: Path) -> str | None:
-    try:
-        match = re.search(r"(?im)^version=(\S+)", record.read_text(errors="replace"))
-    except OSError:
-        return None
-    return match[1] if match else None
 
 
 def _plugins() -> Iterator[Check]:

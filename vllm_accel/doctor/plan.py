@@ -1,14 +1,6 @@
 """Reads the capture plan from the configuration that `vllm serve` would build."""
 
-import argparse
-from contextlib import redirect_stderr
-from io import StringIO
-
 from vllm.config import VllmConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_accel.backends.base import current_backend
 from vllm_accel.compilation.sizes import (
@@ -19,23 +11,20 @@ from vllm_accel.compilation.sizes import (
 )
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.config.vllm_ascend import ignored_keys
+from vllm_accel.doctor.blockers import CommandLine
+from vllm_accel.doctor.fast_path import check_fast_path
 from vllm_accel.doctor.report import Check, Plan, Report
-from vllm_accel.errors import AccelError
 
 
 def add_plan(report: Report, serve_arguments: list[str]) -> None:
-    args = _parse(serve_arguments)
-    if args.model_tag is None and args.model == AsyncEngineArgs.model:
-        return  # only a device was named
-    args.model = args.model_tag or args.model
-    for message in ignored_keys(args.additional_config):
+    line = CommandLine(serve_arguments)
+    for message in ignored_keys(line.args.additional_config):
         report.checks.append(Check("command line", "warning", message))
-    # This runs every refusal, and writes the plan into the configuration.
-    config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
-        usage_context=UsageContext.OPENAI_API_SERVER
-    )
+    if (config := line.engine_config()) is None:
+        return  # only a device was named
     report.checks.append(Check("command line", "ok", "accepted; no weights were loaded"))
-    report.plan = plan = _read_plan(args.model, config)
+    report.plan = plan = _read_plan(line.args.model, config)
+    report.checks.append(check_fast_path(config, plan))
     if cause := plan_downgrade(config):
         message = f"{cause.capitalize()}. {DOWNGRADE_HINT}"
         report.checks.append(Check("capture plan", "warning", message))
@@ -50,20 +39,6 @@ def add_plan(report: Report, serve_arguments: list[str]) -> None:
             "--compilation-config, or lower --max-num-seqs."
         )
         report.checks.append(Check("capture plan", "warning", message))
-
-
-def _parse(serve_arguments: list[str]) -> argparse.Namespace:
-    command = ServeSubcommand()
-    parser = FlexibleArgumentParser(prog="vllm")
-    command.subparser_init(parser.add_subparsers(dest="subparser"))
-    with redirect_stderr(StringIO()) as complaint:
-        try:
-            args: argparse.Namespace = parser.parse_args(["serve", *serve_arguments])
-        except SystemExit:
-            cause = complaint.getvalue().partition("error: ")[2].strip()
-            raise AccelError(f"{cause or 'Not a command'}. See `vllm serve --help=all`.") from None
-    command.validate(args)
-    return args
 
 
 def _read_plan(model: str, config: VllmConfig) -> Plan:

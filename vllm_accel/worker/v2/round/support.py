@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.utils import groups_with_metadata_builders
 
 from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.config.fast_path import excluded_settings
 from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.target_pass import TargetPass
 
@@ -23,21 +24,11 @@ def _checks(
     runner: GPUModelRunner, target: TargetPass, backend: DeviceBackend
 ) -> Iterator[tuple[str, bool]]:
     """Each feature here does host work in every step. A check may rely on those before it."""
-    config, model, cache = runner.vllm_config, runner.model_config, runner.cache_config
-    yield "pooling model", runner.is_pooling_model
-    yield "pipeline parallelism", runner.use_pp
-    yield "context parallelism", runner.use_dcp or runner.pcp_manager is not None
-    yield "LoRA with data parallelism", runner.lora_config is not None and runner.dp_size > 1
+    yield from ((setting, True) for setting in excluded_settings(runner.vllm_config))
     yield "micro-batching", runner.ubatch_runner is not None
-    yield "expert load balancing", runner.parallel_config.enable_eplb
     yield "expert fault detection", runner.check_ep_fault
     yield "batch-sharded sampling", runner.batch_sharder is not None
-    yield "encoder cache connector", config.ec_transfer_config is not None
-    yield "auxiliary outputs", config.aux_output_config.enabled
     yield "adaptive verification", runner.adaptive_verification is not None
-    yield "KV-sharing fast prefill", runner.fast_prefill is not None
-    yield "recurrent state replay", cache.use_replayssm or cache.use_kda_recoverssm
-    yield "per-request attention masks", model.is_mm_prefix_lm or model.rswa_window is not None
     state = type(runner.model_state)
     yield f"model state {state.__name__}", state not in (DefaultModelState, MambaHybridModelState)
     yield f"sampler {type(runner.sampler).__name__}", type(runner.sampler) is not Sampler

@@ -1,0 +1,34 @@
+"""Says whether an engine would get the fast path, as far as its configuration tells."""
+
+from vllm.config import VllmConfig
+
+from vllm_accel.config.arguments import REPLACED_SPECULATORS
+from vllm_accel.config.fast_path import excluded_settings
+from vllm_accel.doctor.report import Check, Plan
+
+
+def check_fast_path(config: VllmConfig, plan: Plan) -> Check:
+    parallel, speculation = config.parallel_config, config.speculative_config
+    # The worker learns these from the objects that vLLM builds for them.
+    expected = {
+        "no full decode graphs for the target": not plan.decode_requests,
+        "micro-batching": parallel.use_ubatching,
+        "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+        "watermarking": config.watermark_config is not None,
+    }
+    if speculation is not None:
+        speculator = str(speculation.speculator_config.speculator_class)
+        ours = speculator in REPLACED_SPECULATORS or speculator.startswith("vllm_accel.")
+        expected |= {
+            f"the speculative method {speculation.method}": not ours,
+            "an eager drafter": speculation.enforce_eager and bool(plan.decode_requests),
+            "adaptive verification": speculation.enable_adaptive_verification,
+        }
+    if reasons := excluded_settings(config) + [name for name in expected if expected[name]]:
+        message = (
+            f"This engine would get no fast path, because of: {'; '.join(reasons)}. It would "
+            "serve, with more host work in every step. Do without those to get it."
+        )
+        return Check("fast path", "warning", message)
+    message = "No setting rules it out. The model and its attention backend are judged at start-up."
+    return Check("fast path", "ok", message)
