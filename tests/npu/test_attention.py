@@ -1,4 +1,4 @@
-"""Eager attention and KV writes, against attention on the CPU."""
+"""Eager attention and KV writes, beyond the batches that `selftest` checks."""
 
 import random
 from types import SimpleNamespace
@@ -7,39 +7,10 @@ import pytest
 import torch
 import torch_npu
 
-from tests.npu.paged import BLOCK, MAX_LEN, MAX_REQS, PagedLayer
 from vllm_accel.backends.npu.attention import NpuAttentionImpl, NpuMetadataBuilder
 from vllm_accel.backends.npu.refusals import HEAD_SIZES
 from vllm_accel.errors import AccelError
-
-# Query lengths and sequence lengths.
-BATCHES = {
-    "decode": ([1, 1, 1, 1], [1, 128, 129, MAX_LEN]),
-    "verify": ([4, 4, 4], [4, 130, 7]),
-    "prompts": ([5, 131], [5, 131]),
-    "chunks after a prefix": ([3, 70], [131, 326]),
-    "mixed": ([1, 1, 4, 4, 1, 40], [9, 200, 4, 257, 2, 168]),
-}
-
-
-@pytest.mark.parametrize("window", [None, 6, 150])
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
-@pytest.mark.parametrize("batch", BATCHES)
-def test_attention_matches_the_cpu(batch, head_size, window):
-    query_lens, seq_lens = BATCHES[batch]
-    layer = PagedLayer(head_size, window)
-    query = layer.queries(sum(query_lens))
-    output = layer.attend(query.npu(), layer.metadata(query_lens, seq_lens))
-    layer.check(output, query, query_lens, seq_lens)
-
-
-@pytest.mark.parametrize("batch", BATCHES)
-def test_attention_over_a_hybrids_pages_matches_the_cpu(batch):
-    query_lens, seq_lens = BATCHES[batch]
-    layer = PagedLayer(256, whole_pages=True)
-    query = layer.queries(sum(query_lens))
-    output = layer.attend(query.npu(), layer.metadata(query_lens, seq_lens))
-    layer.check(output, query, query_lens, seq_lens)
+from vllm_accel.selftest.npu.paged import BLOCK, MAX_LEN, MAX_REQS, PagedLayer
 
 
 @pytest.mark.parametrize("seed", range(12))

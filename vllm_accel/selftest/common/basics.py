@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.triton_utils import tl, triton
 
-from vllm_accel.backends.base import current_backend
 from vllm_accel.selftest.compare import (
     DTYPES,
     capture,
@@ -18,7 +17,7 @@ from vllm_accel.selftest.compare import (
     expect_rows_close,
     normal,
 )
-from vllm_accel.selftest.registry import Skipped, check
+from vllm_accel.selftest.registry import check
 
 # Each takes float32 values [8, 8] with no ties, and a permutation [8] in int64.
 _OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -84,19 +83,3 @@ def triton_kernel(device: torch.device) -> None:
     values = torch.arange(256, dtype=torch.int32, device=device)
     add_one(values[:200])
     expect_equal(values, torch.arange(256) + (torch.arange(256) < 200))
-
-
-@check("the lean drafter", 'set "lean_drafter": false in --speculative-config')
-def low_precision_matmul(device: torch.device) -> None:
-    matmul = current_backend().low_precision_matmul()
-    for dtype in DTYPES:
-        if reason := matmul.unsupported_reason(576, dtype):
-            raise Skipped(f"The lean drafter keeps 16 bits here: {reason}.")
-        # Four bits hold these exactly, as every group has the same peak.
-        weight = torch.randint(-8, 8, (208, 576)).to(dtype)
-        weight[:, ::64] = -8
-        weight *= 2.0 ** torch.randint(-6, 0, (208, 1))
-        for sensitive, rows in ((False, 1), (False, 17), (True, 7)):
-            copy, x = matmul(weight.to(device), sensitive), normal(rows, 576, dtype=dtype)
-            with case(f"{dtype}, {copy.bits} bits, {rows} rows"):
-                expect_rows_close(copy(x.to(device)), x.float() @ weight.float().T, 0.015)

@@ -1,0 +1,66 @@
+"""The kernels that copy drafts from a request's own text."""
+
+from types import SimpleNamespace
+
+import torch
+
+from vllm_accel.selftest.compare import expect_equal, ints
+from vllm_accel.selftest.registry import check
+from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches, find_branches
+from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
+from vllm_accel.worker.v2.spec_decode.lookup.copying import Copier
+from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
+from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
+from vllm_accel.worker.v2.spec_decode.lookup.search import new_keys, search
+
+_AVOID = 'set "lookup": false in --speculative-config'
+_VOCAB, _LENGTH, _K = 5000, 1500, 3
+
+
+def _repeating(device: torch.device) -> tuple[Drafted, History]:
+    """Request 1 ends in a repeat of 1020 to 1027, which spans two blocks of the search.
+
+    Its drafter is right once. Request 0 repeats nothing, and the third row is padding.
+    """
+    tokens = torch.arange(2048, dtype=torch.int32).repeat(2, 1)
+    tokens[1, _LENGTH - 8 : _LENGTH] = tokens[1, 1020:1028]
+    step = Drafted(
+        idx_mapping=ints([1, 0, -1], device, torch.int64),
+        num_sampled=ints([1, 1, 0], device),
+        num_rejected=ints([0, 0, 0], device),
+        drafts=ints([[1028, 4000, 4001], [4007, 4008, 4009], [1, 2, 3]], device, torch.int64),
+        depth=_K,
+    )
+    return step, History(tokens.to(device), ints([_LENGTH] * 2, device), _VOCAB)
+
+
+@check("lookup", _AVOID)
+def chains(device: torch.device) -> None:
+    (step, history), keys = _repeating(device), new_keys(3, _K, device)
+    chooser = Chooser(3, _K, device)
+    chooser(step, history, keys, search(step, history, keys))
+    expect_equal(step.drafts, [[1028, 1029, 1030], [4007, 4008, 4009], [1, 2, 3]])
+
+    logits = torch.ones(2, _K, _VOCAB, dtype=torch.bfloat16, device=device)
+    cache = SimpleNamespace(values=logits, row_mapping=ints([1, 0], device))
+    set_one_hot(step, chooser.copied, torch.ones(2, device=device), cache)
+    expected = torch.ones(logits.shape)
+    expected[0] = torch.where(torch.arange(_VOCAB) == step.drafts[0, :, None].cpu(), 0, -torch.inf)
+    expect_equal(logits, expected)
+
+
+@check("lookup in draft trees", _AVOID)
+def branches(device: torch.device) -> None:
+    (step, history), keys = _repeating(device), new_keys(3, _K, device)
+    zeros = torch.zeros(3, 4, 4, dtype=torch.int32, device=device)
+    found = Branches(zeros, zeros[:, 0].clone())
+    find_branches(step, history, keys, search(step, history, keys), found)
+    expect_equal(found.scores.cpu()[0] > 0, [False, True, False, False])
+    expect_equal(found.tokens[0, 1, 1:_K], [1029, 1030])
+
+
+@check("lookup with no drafter", """pass --speculative-config '{"method": "none"}'""")
+def alone(device: torch.device) -> None:
+    (step, history), keys = _repeating(device), new_keys(3, _K, device)
+    Copier(Chooser(3, _K, device), _K)(step, history, keys, search(step, history, keys))
+    expect_equal(step.drafts[0], [1028, 1029, 1030])
