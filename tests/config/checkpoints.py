@@ -34,6 +34,14 @@ QWEN_9B = LLAMA | {
 QWEN_9B_TENSORS = {"model.weight": (8_950_000_000,), "mtp.fc.weight": (243_000_000,)}
 
 
+def cached_repository(cache, name):
+    """The folder in which the Hub's library looks for this model."""
+    repository, commit = cache / f"models--{name.replace('/', '--')}", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    return repository / "snapshots" / commit
+
+
 def write(folder, config, tensors=()):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -42,7 +50,7 @@ def write(folder, config, tensors=()):
         start, end = end, end + 2 * prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     if header:
-        text = json.dumps(header).encode()
+        text = json.dumps(header | {"__metadata__": {"format": "pt"}}).encode()
         with (folder / "model.safetensors").open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(8 + len(text) + end)

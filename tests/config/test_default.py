@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.config import posed_gpu
-from tests.config.checkpoints import LFS_POINTER, QWEN_9B, write
+from tests.config.checkpoints import LFS_POINTER, QWEN_9B, QWEN_9B_TENSORS, cached_repository, write
 from vllm_accel.config.capacity import GIB, MIB, SATURATING_REQUESTS, Capacity
 
 RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
@@ -83,7 +83,7 @@ def test_each_flag_that_builds_with_none_builds_without(build, posed, qwen):
         ([], 2, "3 recurrent states"),
         (["--gpu-memory-utilization=0.6"], 1, "2 recurrent states"),
         (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 3, "about 64 requests"),
-        (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "up to 4 drafts"),
+        (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "ceiling 4"),
     ],
 )
 def test_the_ceiling_follows_the_memory_and_is_announced(build, qwen, flags, ceiling, said):
@@ -124,6 +124,13 @@ def test_without_the_tensors_there_is_no_default(build, tmp_path, pointer):
         (tmp_path / "model.safetensors").write_text(LFS_POINTER)
     built = build(tmp_path, "--load-format=dummy")
     assert (built.error, built.method) == (None, None)
+
+
+def test_a_sharded_checkpoint_in_the_hubs_cache_gets_the_default_offline(build, tmp_path):
+    folder = write(cached_repository(tmp_path, "a/sharded"), QWEN_9B, QWEN_9B_TENSORS)
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    built = build("a/sharded", env={"HF_HUB_CACHE": str(tmp_path)})
+    assert built.method == "mtp", built.error or built.log
 
 
 @settings(derandomize=True, deadline=None, database=None)

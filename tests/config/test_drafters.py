@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.config.checkpoints import LFS_POINTER, LLAMA, write
+from tests.config.checkpoints import LFS_POINTER, LLAMA, cached_repository, write
 
 LAYER = {
     **{f"self_attn.{name}_proj.weight": (128, 128) for name in "qkvo"},
@@ -170,10 +170,7 @@ def test_two_tapped_layers_size_fc(build, llama, tmp_path):
 @pytest.fixture
 def serve_speculators(build, tmp_path):
     """The format names its target by a Hub name, so the target goes into a cache of our own."""
-    repository = tmp_path / "hub" / "models--a--b"
-    write(repository / "snapshots" / ("0" * 40), LLAMA)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text("0" * 40)
+    write(cached_repository(tmp_path / "hub", "a/b"), LLAMA)
     drafter = as_speculators(save(tmp_path / "drafter", EAGLE3))
     cache = {"HF_HUB_CACHE": str(tmp_path / "hub")}
     return lambda *flags, **keys: build(drafter, *flags, env=cache, **keys)

@@ -1,6 +1,8 @@
 """Servers with published drafters and odd limits, and how they end when a process is killed."""
 
 import json
+import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -63,6 +65,16 @@ class TestEagleWithABias:
     def test_its_drafts_are_accepted(self, server):
         assert acceptance_of_first_drafts(server) > 0.25
 
+    def test_the_log_gives_the_speedup_and_no_fault(self, server):
+        server.call("probe_depths", 1)
+        complete(server, max_tokens=60)
+        said = r"Estimated speed-up: \d+\.\d\dx, Fast path: 100.0% of decode steps"
+        deadline = time.monotonic() + 60
+        while not re.search(said, server.logged()):
+            assert time.monotonic() < deadline, server.tail()
+            time.sleep(0.5)
+        assert "Reason: prefill" not in server.logged()
+
     @torch.no_grad()
     def test_beam_search_keeps_to_an_allow_list_beside_a_request_that_drafts(self, server, models):
         server.call("probe_depths", 1)
@@ -116,3 +128,15 @@ class TestSpeculatorsWithTwoTaps:
         server.process.kill()
         _, left = psutil.wait_procs(children, timeout=60)
         assert not [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_killed_rank_ends_the_server_with_a_failure(device, log, tmp_path):
+    Models(Recipe("llama", "eagle")).save(tmp_path)
+    pair, log = (tmp_path / "target", tmp_path / "head"), log.with_suffix(".rank.log")
+    flags = ("--enforce-eager", "--distributed-executor-backend=mp")
+    server = Server(device, log, *pair, LIMITS, *flags, warm_up=False)
+    with server.running(**FORK if device.simulated else {}):
+        rank = server.engine_process  # the process that answered the probe
+        assert rank.ppid() != server.process.pid
+        rank.kill()
+        assert server.process.wait(120) == 1, server.tail()

@@ -14,6 +14,8 @@ from vllm_accel.config.weights import Weights
 
 Shapes = dict[str, tuple[int, ...]]
 _EXPORT = "Check that its config.json belongs to these weights, or export it again."
+# An EAGLE-3 drafter that taps no layers may still carry an `fc`.
+_OPTIONAL = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d", "fc.weight", "fc.bias")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -82,10 +84,9 @@ def _is_dropped(name: str, layout: Layout) -> bool:
     """For a tensor that is not among those needed."""
     if layout is Layout.BLOCK:
         return name.endswith(("_proj.bias", "norm.bias", "fc.bias")) and "_head" not in name
-    optional = name in ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d", "fc.bias")
     # vLLM computes the rotary table itself, and only EAGLE-3's first layer uses `hidden_norm`.
     unused = "rotary_emb" in name or (layout is Layout.EAGLE3 and ".hidden_norm." in name)
-    return not optional and not unused
+    return name not in _OPTIONAL and not unused
 
 
 def _needed(config: Any, layout: Layout, tapped_width: int | None, norms_heads: bool) -> Shapes:

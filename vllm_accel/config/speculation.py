@@ -66,16 +66,18 @@ def _build_default(
 ) -> Built:
     if conflict := default.conflict(args, target, parallel):
         raise _DefaultOff(f"with {conflict}")
-    ceiling = min(HYBRID_CEILING if target.is_hybrid else CEILING, depth_room(args, target))
+    ceiling = most = min(HYBRID_CEILING if target.is_hybrid else CEILING, depth_room(args, target))
     if ceiling < 1:
         raise _DefaultOff("with so low a --max-num-batched-tokens or --max-model-len")
     cost = "it takes one more layer of KV cache"
     if capacity := estimate_capacity(args, target, parallel, default.target_weights(target)):
         if not capacity.requests(1, target.max_model_len):
             raise _DefaultOff("because a request of --max-model-len tokens might not fit beside it")
-        if not (ceiling := capacity.ceiling(ceiling)):
+        if not (ceiling := capacity.ceiling(most)):
             raise _DefaultOff(f"because with even one draft {capacity.describe(1)}")
         cost = capacity.describe(ceiling)
+        if ceiling < most:
+            cost += f". A lower --max-num-seqs leaves memory for a ceiling of up to {most}"
 
     asked = copy(args)
     asked.speculative_config = {"method": "auto", "num_speculative_tokens": ceiling}
@@ -88,11 +90,9 @@ def _build_default(
         raise _DefaultOff("because vLLM would lower --max-model-len to the drafter's")
     logger.info(
         "vllm_accel: this checkpoint bundles an MTP drafter, so speculation is on (method auto, "
-        "up to %d drafts): %s. A lower --max-num-seqs leaves memory for up to %d. Turn it off "
-        "with %s.",
+        "ceiling %d): %s. Turn it off with %s.",
         ceiling,
         cost,
-        HYBRID_CEILING,
         TURN_OFF,
     )
     return speculation, options

@@ -1,7 +1,6 @@
 """What becomes of vllm-ascend's settings here. docs/options.md has the table."""
 
 import os
-from typing import Any
 
 from vllm_accel.config.options import OUR_KEYS
 
@@ -32,10 +31,12 @@ def ignored_variables() -> list[str]:
     ]
 
 
-def ignored_keys(additional_config: dict[str, Any]) -> list[str]:
+def ignored_keys(additional_config: object) -> list[str]:
     """A message for each key of --additional-config that nothing will read."""
     from vllm.platforms import current_platform
 
+    if not isinstance(additional_config, dict):  # which `check_arguments` refuses
+        return []
     # vLLM reads some keys itself, but only for its in-tree devices.
     none_is_read = current_platform.is_out_of_tree()
     return [

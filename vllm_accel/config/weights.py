@@ -3,6 +3,7 @@
 import json
 import zipfile
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -46,13 +47,7 @@ def read_weights(model: str, revision: str | None, role: str = "drafter") -> Wei
     """Raises an `AccelError` that names a file that is missing, cut short or a git-lfs pointer."""
     folder = Path(model) if Path(model).is_dir() else _downloaded(model, revision)
     if folder is None:
-        listed = get_safetensors_params_metadata(model, revision=revision).items()
-        return Weights(
-            {
-                name: TensorInfo(tuple(t["shape"]), t["data_offsets"][1] - t["data_offsets"][0])
-                for name, t in listed
-            }
-        )
+        return _listed_on_the_hub(model, revision)
     tensors: dict[str, TensorInfo] = {}
     file = folder
     try:
@@ -69,6 +64,18 @@ def read_weights(model: str, revision: str | None, role: str = "drafter") -> Wei
         name = "the index of its weights" if file == folder else file.name
         raise AccelError(f"The {role} {model!r} cannot be loaded: {name} {fault}") from error
     return Weights(tensors)
+
+
+@cache
+def _listed_on_the_hub(model: str, revision: str | None) -> Weights:
+    """Offline, vLLM answers from the headers of the cached files."""
+    return Weights(
+        {
+            name: TensorInfo(tuple(t["shape"]), t["data_offsets"][1] - t["data_offsets"][0])
+            for name, t in get_safetensors_params_metadata(model, revision=revision).items()
+            if name != "__metadata__"
+        }
+    )
 
 
 def _downloaded(model: str, revision: str | None) -> Path | None:
