@@ -75,7 +75,8 @@ def _murmur3(seeds: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> np
 def _top_k_top_p_fault(logits: torch.Tensor, device: torch.device) -> str:
     k = logits.new_tensor([5, 1500, _VOCAB, _VOCAB], dtype=torch.int32)
     p = logits.new_tensor([1.0, 0.9, 0.5, 1.0])
-    masked = topk_topp_sampler.apply_top_k_top_p(*(x.to(device, copy=True) for x in (logits, k, p)))
+    on_device = logits.to(device, copy=True), k.to(device, copy=True), p.to(device, copy=True)
+    masked = topk_topp_sampler.apply_top_k_top_p(*on_device)
     expected = topk_topp_sampler.apply_top_k_top_p_pytorch(logits.clone(), k, p)
     # The total variation distance. Rounding may move the edge of top-p by a token.
     distance = (masked.cpu().softmax(1) - expected.softmax(1)).abs().sum(1).max() / 2

@@ -14,4 +14,4 @@ def answer_speedup_calls() -> None:
         totals = core.scheduler.speedup
         return totals.seconds_at_depth_0, totals.seconds
 
-    EngineCore.accel_speedup = accel_speedup
+    EngineCore.accel_speedup = accel_speedup  # type: ignore[attr-defined]

@@ -5,7 +5,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 
 
 @cache
@@ -19,9 +22,9 @@ def check_arguments_first(check: Callable[[Any], None]) -> None:
 
     create = EngineArgs.create_model_config
 
-    def create_checked(args: Any) -> Any:
-        check(args)
-        return create(args)
+    def create_checked(self: EngineArgs) -> "ModelConfig":
+        check(self)
+        return create(self)
 
     EngineArgs.create_model_config = create_checked
 
@@ -53,11 +56,13 @@ def read_config_after_equals() -> None:
 
     parse = FlexibleArgumentParser.parse_args
 
-    def parse_split(parser: Any, args: list[str] | None = None, namespace: Any = None) -> Any:
+    def parse_split(
+        self: FlexibleArgumentParser, args: list[str] | None = None, namespace: Any = None
+    ) -> Any:
         split: list[str] = []
         for argument in sys.argv[1:] if args is None else args:
             split += argument.split("=", 1) if argument.startswith("--config=") else [argument]
-        return parse(parser, split, namespace)
+        return parse(self, split, namespace)
 
     FlexibleArgumentParser.parse_args = parse_split
 
@@ -88,7 +93,8 @@ def keep_settings_beside_speculators() -> None:
         settings.implied = implied
         return model, tokenizer, settings
 
-    arg_utils.maybe_override_with_speculators = override_apart
+    # vLLM's one caller passes every argument by keyword.
+    arg_utils.maybe_override_with_speculators = override_apart  # type: ignore[assignment]
 
 
 @cache
@@ -103,15 +109,19 @@ def build_speculation_with(build: Callable[..., Any]) -> None:
 
     create = EngineArgs.create_speculative_config
 
-    def create_ours(args: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
+    def create_ours(
+        self: EngineArgs,
+        target_model_config: "ModelConfig",
+        target_parallel_config: "ParallelConfig",
+    ) -> "SpeculativeConfig | None":
         def create_stock(settings: dict[str, Any]) -> Any:
-            resolved = copy(args)  # the same arguments may be turned into a config again
+            resolved = copy(self)  # the same arguments may be turned into a config again
             resolved.speculative_config = settings
             resolved.spec_method = resolved.spec_model = resolved.spec_tokens = None
             return create(resolved, target_model_config, target_parallel_config)
 
-        config, options = build(args, target_model_config, target_parallel_config, create_stock)
-        args.additional_config = options.added_to(args.additional_config)
+        config, options = build(self, target_model_config, target_parallel_config, create_stock)
+        self.additional_config = options.added_to(self.additional_config)
         return config
 
     EngineArgs.create_speculative_config = create_ours
@@ -124,15 +134,17 @@ def allow_beam_allowlists(worker_class: str) -> None:
     vLLM refuses it, but each step of a beam is a request for one token, which has no drafts, and
     the rejection sampler returns its logprobs. This can go when vLLM drops the refusal.
     """
-    from vllm.sampling_params import BeamSearchParams
+    from vllm.sampling_params import BeamSearchParams, SamplingParams
 
     configure = BeamSearchParams.configure_logprobs
 
-    def configure_without_drafter(params: Any, sampling_params: Any, config: Any) -> None:
+    def configure_without_drafter(
+        self: BeamSearchParams, sampling_params: SamplingParams, config: "VllmConfig"
+    ) -> None:
         if config.parallel_config.worker_cls == worker_class:
             config = copy(config)
             config.speculative_config = None
-        configure(params, sampling_params, config)
+        configure(self, sampling_params, config)
 
     BeamSearchParams.configure_logprobs = configure_without_drafter
 
@@ -148,10 +160,10 @@ def publish_with_log_stats(publish: Callable[[Any], Awaitable[None]], worker_cla
 
     log_stats = AsyncLLM.do_log_stats
 
-    async def log_and_publish(client: Any) -> None:
-        await log_stats(client)
-        if client.log_stats and client.vllm_config.parallel_config.worker_cls == worker_class:
-            await publish(client)
+    async def log_and_publish(self: AsyncLLM) -> None:
+        await log_stats(self)
+        if self.log_stats and self.vllm_config.parallel_config.worker_cls == worker_class:
+            await publish(self)
 
     AsyncLLM.do_log_stats = log_and_publish
 

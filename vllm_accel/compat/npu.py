@@ -236,4 +236,4 @@ def fuse_transformers_add_norm() -> None:
         return forward
 
     for layer_class in (LlamaDecoderLayer, Qwen2DecoderLayer):
-        layer_class.forward = fused(layer_class.forward)  # type: ignore[method-assign]
+        layer_class.forward = fused(layer_class.forward)

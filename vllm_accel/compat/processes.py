@@ -106,10 +106,10 @@ def _fail_headless_server() -> None:
 
     monitor = CoreEngineProcManager.monitor_engine_liveness
 
-    def monitor_or_fail(manager: Any) -> None:
-        monitor(manager)
+    def monitor_or_fail(self: CoreEngineProcManager) -> None:
+        monitor(self)
         # Every other server calls this in a thread, and has its own way to learn of the death.
-        if manager.failed_proc_name and threading.current_thread() is threading.main_thread():
+        if self.failed_proc_name and threading.current_thread() is threading.main_thread():
             raise AccelError(_ENGINE_DIED)
 
     CoreEngineProcManager.monitor_engine_liveness = monitor_or_fail

@@ -6,6 +6,7 @@ ceiling has to be known before any worker starts, so the cache's size here is an
 
 from dataclasses import dataclass
 
+import torch
 from vllm.config import CacheConfig, ModelConfig, ParallelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -75,6 +76,7 @@ def estimate_capacity(
     recurrent = text.layer_types.count("linear_attention")
     attention = len(text.layer_types) - recurrent
     state = recurrent * _state_bytes(args, target) / ranks
+    assert isinstance(target.dtype, torch.dtype)
     item = 1 if args.kv_cache_dtype.startswith("fp8") else target.dtype.itemsize
     token = attention * 2 * target.get_num_kv_heads(parallel) * target.get_head_size() * item
     token /= parallel.pipeline_parallel_size

@@ -90,8 +90,8 @@ def _conflicts(
     # Sizes in tokens were chosen for one token a request. Any sizes are captured once for each
     # depth, which may pass a device's limit on graphs.
     graphs = args.compilation_config
-    in_tokens = (args.cudagraph_capture_sizes, args.max_cudagraph_capture_size)
-    in_tokens += (graphs.cudagraph_capture_sizes, graphs.max_cudagraph_capture_size)
+    in_tokens = [args.cudagraph_capture_sizes, args.max_cudagraph_capture_size]
+    in_tokens += [graphs.cudagraph_capture_sizes, graphs.max_cudagraph_capture_size]
     yield "capture sizes in tokens", any(in_tokens)
     others = graphs.decode_cudagraph_capture_request_sizes
     others = others or graphs.prefill_cudagraph_capture_token_sizes

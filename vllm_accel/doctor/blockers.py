@@ -89,7 +89,8 @@ class CommandLine:
         """For each given setting that `error` names, the change that leaves it out."""
         ways = []
         for name in (field.name for field in fields(AsyncEngineArgs) if field.name not in _KEPT):
-            given, default = getattr(args, name, None), getattr(self._defaults, name, None)
+            given: Any = getattr(args, name, None)
+            default: Any = getattr(self._defaults, name, None)
             if given == default:
                 continue
             keys = [key for key in given if _names(error, key)] if isinstance(given, dict) else []

@@ -57,7 +57,7 @@ def _read_plan(model: str, config: VllmConfig) -> Plan:
     return Plan(
         model=model,
         graph_mode=mode.name,
-        method=speculation and (speculation.custom_method or speculation.method),
+        method=(speculation.custom_method or speculation.method) if speculation else None,
         depths=draft_depths(config),
         drafter=drafter,
         max_num_seqs=config.scheduler_config.max_num_seqs,

@@ -56,7 +56,7 @@ def describe_drafter(config: VllmConfig) -> str:
     method = config.speculative_config.custom_method or config.speculative_config.method
     if method == LOOKUP:
         return f"lookup alone, depth {depths}"
-    parts = [method, f"depth {depths}"]
+    parts = [str(method), f"depth {depths}"]
     parts += ["lean"] * options.lean_drafter + ["lookup"] * options.lookup
     return ", ".join(parts)
 

@@ -7,7 +7,8 @@ from vllm_accel.backends.cuda import CudaBackend
 from vllm_accel.platform.base import AccelPlatform
 
 
-class AccelCudaPlatform(AccelPlatform, CudaPlatform):
+# vLLM chooses `CudaPlatform` from two classes when it is imported.
+class AccelCudaPlatform(AccelPlatform, CudaPlatform):  # type: ignore[misc, valid-type]
     @classmethod
     def device_backend(cls) -> DeviceBackend:
         return CudaBackend()

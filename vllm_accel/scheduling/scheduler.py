@@ -60,6 +60,7 @@ class TreeScheduler(Scheduler):
         self.trees_fit = 0 < len(self.running) <= self.max_tree_requests and all(
             request.num_computed_tokens <= room
             and not request.use_structured_output
+            and request.sampling_params is not None
             and request.sampling_params.thinking_token_budget is None
             for request in self.running
         )
@@ -95,7 +96,9 @@ class AutoDepthScheduler(TreeScheduler):
         self._last_steady_drafts: int | None = None
         self._last_output_time = 0.0
         self.speedup = SpeedupTotals()
-        self._rare_acceptance = RareAcceptanceWarning(self.vllm_config.speculative_config.model)
+        speculative = self.vllm_config.speculative_config
+        assert speculative is not None
+        self._rare_acceptance = RareAcceptanceWarning(str(speculative.model))
         engine_core_compat.answer_speedup_calls()
 
     def update_from_output(

@@ -31,6 +31,7 @@ def other_quantisation(model: "ModelConfig") -> str:
 def other_modelslim_types(config: "VllmConfig") -> str:
     if config.model_config.quantization != modelslim.METHOD:
         return ""
+    assert config.quant_config is not None
     return ", ".join(config.quant_config.description.unsupported)
 
 
@@ -39,6 +40,7 @@ def drafter_misses_rotation(config: "VllmConfig") -> str:
     spec = config.speculative_config
     if config.model_config.quantization != modelslim.METHOD or spec is None:
         return ""
+    assert config.quant_config is not None
     drafter = spec.draft_model_config
     if not config.quant_config.description.rotation_file or drafter is None or spec.method == "mtp":
         return ""

@@ -23,4 +23,4 @@ def distribution(device: torch.device) -> None:
         torch.full((32,), 0.65),
     )
     inputs = [x.to(device) for x in (logits, rows % 32, rows // 32, *settings)]
-    expect_distribution(sample_top_p(*inputs, scaled=False), expected)  # type: ignore[misc]
+    expect_distribution(sample_top_p(*inputs, scaled=False), expected)  # type: ignore[arg-type, misc]

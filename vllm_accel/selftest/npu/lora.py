@@ -1,5 +1,7 @@
 """LoRA, with several adapters in one graph."""
 
+from typing import Final
+
 import torch
 from torch import Tensor
 from vllm.config import LoRAConfig
@@ -10,7 +12,8 @@ from vllm_accel.selftest.compare import DTYPES, capture, case, expect_rows_close
 from vllm_accel.selftest.registry import check
 
 _LOADED: list[int | None] = [7, 3, 9]  # the id of the adapter in each slot
-_ROWS, _INPUTS, _RANK, _OUTPUTS = 5, 64, 8, (48, 16)
+_ROWS, _INPUTS, _OUTPUTS = 5, 64, (48, 16)
+_RANK: Final = 8
 
 
 def _expected(base: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], ids: list[int]) -> Tensor:

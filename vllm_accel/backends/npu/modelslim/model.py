@@ -32,6 +32,7 @@ _ONLY_READERS = {
 
 
 def adapt_layers(model: nn.Module, config: "VllmConfig") -> None:
+    assert config.quant_config is not None
     checkpoint: ModelSlimConfig = config.quant_config
     # By kind, since a norm does not know its name in the checkpoint. A spare bias stays zero.
     biased_kinds = {name.rpartition(".")[2] for name in checkpoint.description.biased}

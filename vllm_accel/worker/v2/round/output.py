@@ -33,7 +33,7 @@ class RoundOutput(AsyncModelRunnerOutput):
         # for the drafts, and the next round cannot overwrite them.
         num_reqs = len(batch.req_ids)
         self.packed_output = async_copy_to_np(buffers.packed_output[:num_reqs])
-        self._chain_accepted = np.zeros(0)
+        self._chain_accepted = np.zeros(0, np.int32)
         if chain_accepted is not None:
             self._chain_accepted = async_copy_to_np(chain_accepted[:num_reqs])
         self._logprobs: list[np.ndarray] = []

@@ -62,7 +62,8 @@ def verifies_by_matching(config: VllmConfig) -> bool:
 def can_match(config: VllmConfig) -> bool:
     speculative = config.speculative_config
     return bool(
-        speculative.draft_sample_method == "greedy"
+        speculative is not None
+        and speculative.draft_sample_method == "greedy"
         and speculative.rejection_sample_method in ("standard", "synthetic")
         and config.watermark_config is None
         and not config.model_config.enable_trace_replay

@@ -27,6 +27,7 @@ class LookupSpeculator(BaseSpeculator):
         self._lookup = Lookup(request_history(req_states, req_states.vocab_size), self._k)
         self.lookup: Lookup | None = self._lookup
         self._drafts = torch.zeros_like(req_states.draft_tokens)
+        assert vllm_config.speculative_config is not None
         # Imposed acceptance has nothing to do with the tokens, so only verification shows it.
         imposed = vllm_config.speculative_config.rejection_sample_method == "synthetic"
         reports = SpeculationOptions.of(vllm_config).auto_depth and not imposed
