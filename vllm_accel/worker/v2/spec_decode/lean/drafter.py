@@ -46,17 +46,14 @@ class LeanDrafter:
     ) -> None:
         self._config, self._model = config, model
         matmul, vocab_size = backend.low_precision_matmul(), config.model_config.get_vocab_size()
-        reasons = quantise_layers(model, target_model, matmul)
-        copied = f"{list(reasons.values()).count(None)} of {len(reasons)} linear layers"
-        reasons["the LM head"] = unsupported_reason(model, hidden_size, vocab_size, matmul)
-        if reasons["the LM head"] is None:
+        layers = quantise_layers(model, target_model, matmul)
+        if (reason := unsupported_reason(model, hidden_size, vocab_size, matmul)) is None:
             shard, max_num_reqs = Shard(model, vocab_size), config.scheduler_config.max_num_seqs
             if needs_all_logits:
                 self.sampling_head = SamplingHead(shard, matmul)
             else:
                 self.greedy_head = GreedyHead(shard, matmul, max_num_reqs, self._rank_tokens)
-            copied += f" and the LM head ({self.greedy_head or self.sampling_head})"
-        logger.info("vllm_accel: the lean drafter quantised %s.%s", copied, _left_alone(reasons))
+        log_copies(layers, self.greedy_head or self.sampling_head, reason)
 
     def _rank_tokens(self) -> np.ndarray:
         config = self._config.model_config
@@ -88,9 +85,14 @@ class LeanDrafter:
             self.greedy_head.request_vocab.add_request(req_idx, prompt)
 
 
-def _left_alone(reasons: dict[str, str | None]) -> str:
+def log_copies(layers: dict[str, str | None], lm_head: object, lm_head_reason: str | None) -> None:
+    """Say what was copied. A reason says why that part was not."""
+    copied = f"{list(layers.values()).count(None)} of {len(layers)} linear layers"
+    if lm_head_reason is None:
+        copied += f" and the LM head ({lm_head})"
     names = defaultdict(list)
-    for name, reason in reasons.items():
+    for name, reason in (layers | {"the LM head": lm_head_reason}).items():
         if reason is not None:
             names[reason].append(name)
-    return "".join(f" Left alone ({why}): {', '.join(group)}." for why, group in names.items())
+    left = "".join(f" Left alone ({why}): {', '.join(group)}." for why, group in names.items())
+    logger.info("vllm_accel: the lean drafter quantised %s.%s", copied, left)

@@ -10,13 +10,13 @@ _REQUEST_VOCAB_PROGRAMS = 2
 
 
 @triton.jit
-def _without_nan(scores):  # type: ignore[no-untyped-def]
+def without_nan(scores):  # type: ignore[no-untyped-def]
     """A pad row may hold NaN, of which argmax can give any index."""
     return tl.where(scores == scores, scores, float("-inf"))
 
 
 @triton.jit
-def _exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
+def exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
     total = tl.zeros((CHUNK,), tl.float32)
     for start in tl.static_range(0, WIDTH, CHUNK):
         columns = start + tl.arange(0, CHUNK)
@@ -55,9 +55,9 @@ def _top_candidates_kernel(  # type: ignore[no-untyped-def]
         approx_logits = tl.load(
             approx_logits_ptr + columns, mask=columns < BLOCK, other=float("-inf")
         )
-        column = tl.argmax(_without_nan(approx_logits.to(tl.float32)), axis=0)
+        column = tl.argmax(without_nan(approx_logits.to(tl.float32)), axis=0)
         best = tl.load(frequent_vocab_ptr + program * BLOCK + column)
-        best_score = _exact_score(
+        best_score = exact_score(
             weight_ptr + best.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
         )
     elif CAPACITY > 0:
@@ -65,13 +65,13 @@ def _top_candidates_kernel(  # type: ignore[no-untyped-def]
         count = tl.minimum(tl.load(request_vocab_ptr), CAPACITY)
         for index in range(program - NUM_BLOCKS, count, programs - NUM_BLOCKS):
             head_row = tl.load(request_vocab_ptr + 1 + index)
-            score = _exact_score(
+            score = exact_score(
                 weight_ptr + head_row.to(tl.int64) * weight_stride, hidden_ptr, WIDTH, CHUNK
             )
             best = tl.where(score > best_score, head_row, best)
             best_score = tl.where(score > best_score, score, best_score)
     candidates_ptr += (row * programs + program) * 2
-    tl.store(candidates_ptr, _without_nan(best_score))
+    tl.store(candidates_ptr, without_nan(best_score))
     # fp32 holds any id below 2**24, and lets one collective carry both.
     tl.store(candidates_ptr + 1, tl.load(tokens_ptr + best).to(tl.float32))
 

@@ -29,10 +29,41 @@ class LeanLinearMethod(UnquantizedLinearMethod):
         return output if bias is None else output + bias
 
 
+class LeanLinear(nn.Linear):
+    """Takes the place of torch's own layer, which has no method to exchange."""
+
+    def __init__(self, original: nn.Linear, matmul: LowPrecisionMatmul) -> None:
+        super().__init__(original.in_features, original.out_features, device="meta")
+        self.weight, self.bias = original.weight, original.bias
+        self.lean_method = LeanLinearMethod(matmul)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.lean_method.apply(self, input, self.bias)
+
+
 def quantise_layers(
     drafter: nn.Module, target: nn.Module, matmul: type[LowPrecisionMatmul]
 ) -> dict[str, str | None]:
     """For each linear layer, the reason that it was left alone, or None if it was not."""
+    return _quantise_plain_projections(drafter, matmul) | _quantise_vllms(drafter, target, matmul)
+
+
+def _quantise_plain_projections(
+    drafter: nn.Module, matmul: type[LowPrecisionMatmul]
+) -> dict[str, str | None]:
+    """DeepSeek's `eh_proj` is torch's own layer, which no checkpoint's scheme can quantise."""
+    reasons: dict[str, str | None] = {}
+    for name, layer in list(drafter.named_modules()):
+        if type(layer) is nn.Linear and name.rpartition(".")[2] in _INPUT_PROJECTIONS:
+            reasons[name] = matmul.unsupported_reason(layer.in_features, layer.weight.dtype)
+            if reasons[name] is None:
+                drafter.set_submodule(name, LeanLinear(layer, matmul(layer.weight, True)))
+    return reasons
+
+
+def _quantise_vllms(
+    drafter: nn.Module, target: nn.Module, matmul: type[LowPrecisionMatmul]
+) -> dict[str, str | None]:
     layers: dict[str, Any] = {
         name: m for name, m in drafter.named_modules() if isinstance(m, LinearBase)
     }
@@ -67,5 +98,6 @@ def choose_row_limits(drafter: Any) -> None:
 
 def refresh_layers(drafter: Any) -> None:
     for layer in drafter.modules():
-        if isinstance(method := getattr(layer, "quant_method", None), LeanLinearMethod):
+        method = getattr(layer, "lean_method", None) or getattr(layer, "quant_method", None)
+        if isinstance(method, LeanLinearMethod):
             method.matmul.load(layer.weight)

@@ -22,16 +22,42 @@ from vllm_accel.worker.v2.spec_decode.lean.request_vocab import RequestVocab
 MIN_FREQUENT_VOCAB = 32_768
 FREQUENT_VOCAB_SHARE = 1 / 4
 # Each block of the frequent vocabulary is padded to a multiple of this, by repeating rows.
-_ALIGNMENT = 16
+ALIGNMENT = 16
+
+
+def _shared_head(drafter: nn.Module) -> Any:
+    """A DeepSeek-style MTP drafter keeps its last norm and its LM head in its one layer."""
+    found = [m for name, m in drafter.named_modules() if name.endswith(".shared_head")]
+    return found[0] if len(found) == 1 else None
+
+
+def _lm_head(drafter: nn.Module) -> Any:
+    return getattr(_shared_head(drafter), "head", None) or getattr(drafter, "lm_head", None)
 
 
 class Shard:
     """This rank's rows of a drafter's LM head, and the tokens that they stand for."""
 
-    def __init__(self, drafter: nn.Module, vocab_size: int) -> None:
+    def __init__(self, drafter: Any, vocab_size: int) -> None:
         self._drafter = drafter
-        self.head: Any = drafter.lm_head
+        self.head = _lm_head(drafter)
         self.vocab_size = vocab_size
+        self._norm = getattr(_shared_head(drafter), "norm", None)
+        if self._norm is not None and not self.gives_models_logits():
+            self._norm = None  # Some models have applied it already.
+
+    def normed(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The LM head's input, from what the model's `compute_logits` takes."""
+        return hidden if self._norm is None else self._norm(hidden)
+
+    def gives_models_logits(self) -> bool:
+        weight, seeded = self.head.weight, torch.Generator().manual_seed(0)
+        # States of three sizes, so that a norm, a bias and a soft cap each show.
+        states = torch.randn(3, weight.shape[1], generator=seeded, device="cpu")
+        states *= torch.tensor([[1 / 16], [4], [256]], device="cpu")
+        states = states.to(weight.device, weight.dtype)
+        plain = self.widen(nn.functional.linear(self.normed(states), weight), self.all_tokens())
+        return _alike(plain.float().cpu(), self._drafter.compute_logits(states).float().cpu())
 
     def all_tokens(self) -> torch.Tensor:
         """The token of every row, on any rank. EAGLE-3 keeps them as offsets."""
@@ -61,23 +87,16 @@ def unsupported_reason(
     drafter: Any, hidden_size: int, vocab_size: int, matmul: type[LowPrecisionMatmul]
 ) -> str | None:
     """Why the drafter must keep its own LM head, if it must. Every rank gives the same answer."""
-    head = getattr(drafter, "lm_head", None)
+    head = _lm_head(drafter)
     if not isinstance(head, VocabParallelEmbedding) or head.embedding_dim != hidden_size:
         return "it is no plain lm_head"
     if not isinstance(head.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
         return "it is quantised already"
-    shard = Shard(drafter, vocab_size)
-    weight = shard.head.weight
-    if head.parallel_group or head.org_vocab_size <= len(weight) * (head.tp_size - 1):
+    if head.parallel_group or head.org_vocab_size <= len(head.weight) * (head.tp_size - 1):
         return "it is not spread over the tensor-parallel ranks"
-    if refusal := matmul.unsupported_reason(hidden_size, weight.dtype):
+    if refusal := matmul.unsupported_reason(hidden_size, head.weight.dtype):
         return refusal
-    # States of three sizes, so that a norm, a bias and a soft cap each show.
-    states = torch.randn(3, hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
-    states *= torch.tensor([[1 / 16], [4], [256]], device="cpu")
-    states = states.to(weight.device, weight.dtype)
-    plain = shard.widen(nn.functional.linear(states, weight), shard.all_tokens())
-    if not _alike(plain.float().cpu(), drafter.compute_logits(states).float().cpu()):
+    if not Shard(drafter, vocab_size).gives_models_logits():
         return "the model's logits are more than its matmul"
     return None
 
@@ -108,7 +127,7 @@ class SamplingHead:
         self._matmul.load(self._shard.head.weight)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._shard.widen(self._matmul(hidden), self._all_tokens)
+        return self._shard.widen(self._matmul(self._shard.normed(hidden)), self._all_tokens)
 
 
 class GreedyHead:
@@ -151,7 +170,7 @@ class GreedyHead:
         if self.request_vocab is not None:
             self.request_vocab.set_rare_tokens(tokens[rows[self._size :]], rows[self._size :])
         blocks = cdiv(self._size, kernels.BLOCK)
-        block = round_up(cdiv(self._size, blocks), _ALIGNMENT)
+        block = round_up(cdiv(self._size, blocks), ALIGNMENT)
         interleaved = np.resize(rows[: self._size], (block, blocks))
         return torch.tensor(interleaved.T.copy(), device=self._tokens.device)
 
@@ -162,6 +181,7 @@ class GreedyHead:
 
     def top_candidates(self, hidden: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
         """(score, token) pairs from every rank, for `kernels.argmax_candidates` or `advance`."""
+        hidden = self._shard.normed(hidden)
         candidates = kernels.top_candidates(
             self._matmul(hidden),
             self._frequent_vocab,
