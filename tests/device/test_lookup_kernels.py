@@ -61,11 +61,14 @@ class Rig:
         self.lookup.draft(step)
         return step.drafts.tolist()
 
+    def upload(self):
+        self.history.tokens.copy_(self._tokens)
+        self.history.lengths.copy_(self._lengths)
+
     def _step(self, rows, depth):
         from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 
-        self.history.tokens.copy_(self._tokens)
-        self.history.lengths.copy_(self._lengths)
+        self.upload()
         dtypes = (torch.int64, torch.int32, torch.int32, torch.int64)
         columns = zip(zip(*rows, strict=True), dtypes, strict=True)
         return Drafted(*(torch.tensor(c, dtype=d).to(self.where) for c, d in columns), depth)

@@ -47,6 +47,11 @@ def count_drafts(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ig
 
 
 @triton.jit
+def threshold_of(offset, streak):  # type: ignore[no-untyped-def]
+    return offset + tl.maximum(streak - FREE_STREAK, 0) * STREAK_POINTS + BASE_THRESHOLD
+
+
+@triton.jit
 def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
     """Compare both sources' first drafts with the token that came. Returns the threshold."""
     offset, streak = tl.load(record_ptr + THRESHOLD_OFFSET), tl.load(record_ptr + HEAD_STREAK)
@@ -58,7 +63,7 @@ def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
     streak = tl.minimum(tl.maximum(streak, 0), MAX_STREAK)
     tl.store(record_ptr + THRESHOLD_OFFSET, offset)
     tl.store(record_ptr + HEAD_STREAK, streak)
-    return offset + tl.maximum(streak - FREE_STREAK, 0) * STREAK_POINTS + BASE_THRESHOLD
+    return threshold_of(offset, streak)
 
 
 @triton.jit

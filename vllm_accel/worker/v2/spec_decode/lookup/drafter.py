@@ -17,6 +17,7 @@ from vllm_accel.worker.v2.spec_decode.lookup.copying import Copier
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
 from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
 from vllm_accel.worker.v2.spec_decode.lookup.search import POSITIONS, new_keys, search
+from vllm_accel.worker.v2.spec_decode.lookup.store import ReplyStore
 
 # vLLM gives every request room for max_model_len tokens, which can come to gigabytes.
 MAX_SHARE_OF_DEVICE = 0.01
@@ -30,6 +31,7 @@ class Lookup:
         self._keys = new_keys(max_num_reqs, k, device)
         self._chooser = Chooser(max_num_reqs, k, device)
         self.copier = Copier(self._chooser, k)
+        self.store: ReplyStore | None = None
         self._copy: tuple[np.ndarray, torch.Event] | None = None
 
     def revise(
@@ -44,6 +46,8 @@ class Lookup:
         if branches is not None:
             find_branches(step, self._history, self._keys, splits, branches)
         self._chooser(step, self._history, self._keys, splits)
+        if self.store is not None and step.depth:
+            self.store.recall(step, self._keys, splits, self._chooser, branches=branches)
         if logits is not None and step.depth:
             set_one_hot(step, self._chooser.copied, temperature, logits)
 
@@ -51,6 +55,12 @@ class Lookup:
         """With no drafter, fill all of `step.drafts`. Call it after every step, at depth 0 too."""
         splits = search(step._replace(depth=1), self._history, self._keys)
         self.copier(step, self._history, self._keys, splits)
+        if self.store is not None:
+            self.store.recall(step, self._keys, splits, self._chooser, self.copier.guesses)
+
+    def keep_replies(self) -> None:
+        """Also draw on finished requests. Call it before any graph is captured."""
+        self.store = ReplyStore(self._history)
 
     def num_from_drafter(self) -> torch.Tensor:
         """[max_num_reqs] How many of each request's pending drafts count as the drafter's."""
