@@ -145,3 +145,17 @@ def test_the_example_drafter_fits_its_model(build, tmp_path):
     target = write(tmp_path, LLAMA | smollm2 | {"num_key_value_heads": 3})
     example = Path(__file__).parents[2] / "examples" / "smollm2-eagle"
     assert build(target, method="auto", model=example).method == "eagle"
+
+
+@pytest.mark.parametrize(
+    ("drafter", "ceiling"),
+    [
+        ({"architectures": ["DFlashDraftModel"], "block_size": 16}, 15),
+        ({"architectures": ["DFlashDraftModel"], "block_size": 4}, 3),
+        ({"architectures": ["Qwen3DSparkModel"], "block_size": 4, "markov_rank": 8}, 4),
+    ],
+)
+def test_a_block_drafters_ceiling_is_its_block(build, llama, tmp_path, drafter, ceiling):
+    taps = {"model_type": "qwen3", "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0]}}
+    built = build(llama, method="auto", model=write(tmp_path, LLAMA | taps | drafter))
+    assert built.depths[-1:] == [ceiling], built.error

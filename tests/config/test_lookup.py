@@ -35,6 +35,8 @@ def test_lookup_is_offered_unless_speculation_was_turned_off(build, llama):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
+        ({"lookup_scope": "world"}, "must be 'request' or 'server'"),
+        ({"method": "ngram", "lookup_scope": "server"}, "lookup_scope needs lookup"),
         ({"method": "lookup"}, "needs num_speculative_tokens"),
         ({"method": "auto", "lookup": False}, "leaves nothing to draft"),
         ({"method": "auto", "lean_drafter": True}, "Remove lean_drafter"),

@@ -7,12 +7,19 @@ import pytest
 from vllm_accel.backends.npu.communicator import NpuCommunicator
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.platform.base import AccelPlatform
+from vllm_accel.scheduling.salts import SaltScheduler
 from vllm_accel.scheduling.scheduler import AutoDepthScheduler, TreeScheduler
 from vllm_accel.worker.v2.managers import TargetGraphManager
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
 from vllm_accel.worker.v2.round.capture import StageGraphManager
 from vllm_accel.worker.v2.round.output import RoundOutput
+from vllm_accel.worker.v2.spec_decode.block.speculator import (
+    AccelDFlashSpeculator,
+    AccelDSparkSpeculator,
+)
+from vllm_accel.worker.v2.spec_decode.draft_model import DraftModelOnHostLengths
 from vllm_accel.worker.v2.spec_decode.lean.layers import LeanLinearMethod
+from vllm_accel.worker.v2.spec_decode.lookup.speculator import LookupSpeculator
 from vllm_accel.worker.v2.spec_decode.matching import MatchingSampler
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 from vllm_accel.worker.v2.worker import AccelWorker
@@ -31,6 +38,7 @@ OVERRIDES = {
         "execute_model": "scheduler_output intermediate_tensors dummy_run",
         "sample_tokens": "grammar_output",
         "add_requests": "scheduler_output",
+        "finish_requests": "scheduler_output",
         "prepare_inputs": "scheduler_output batch_req_state batch_desc num_active_loras",
         "prepare_dummy_attn": "input_batch",
         "sample": "hidden_states input_batch grammar_output",
@@ -100,11 +108,36 @@ OVERRIDES = {
         "all_gatherv": "input_ dim sizes",
         "reduce_scatterv": "input_ dim sizes",
     },
+    AccelDSparkSpeculator: {"_sample_sequential": "num_reqs head_hidden"},
+    SaltScheduler: {"schedule": "throttle_prefills"},
     LeanLinearMethod: {"apply": "layer x bias"},
     TreeScheduler: {"schedule": "throttle_prefills"},
     AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},
     RoundOutput: {"get_output": "", "get_kv_connector_output": ""},
 }
+# These repeat some of the Eagle speculator's overrides.
+for ours, shared, own in (
+    (LookupSpeculator, "add_request propose init_cudagraph_manager", {"capture": ""}),
+    (
+        DraftModelOnHostLengths,
+        "init_cudagraph_manager _build_uniform_attn_metadata",
+        {"capture": ""},
+    ),
+    (
+        AccelDFlashSpeculator,
+        "add_request propose init_cudagraph_manager _build_uniform_attn_metadata load_model "
+        "sample_draft",
+        {
+            "capture": "",
+            "_num_graph_context_tokens": "num_reqs",
+            "_prepare_graph_replay": "input_batch num_graph_reqs last_hidden_states "
+            "aux_hidden_states num_rejected dummy_run",
+            "_generate_draft": "num_reqs num_tokens_padded attn_metadata slot_mappings "
+            "num_tokens_across_dp cudagraph_runtime_mode",
+        },
+    ),
+):
+    OVERRIDES[ours] = {name: OVERRIDES[AccelSpeculator][name] for name in shared.split()} | own
 
 
 def stock_base(ours):

@@ -64,6 +64,13 @@ def eagle(**settings):
     return {"speculative_config": EAGLE | settings}
 
 
+def block(method, architecture, **settings):
+    """A DFlash or DSpark drafter."""
+    taps = {"mask_token_id": 1, "target_layer_ids": [0]}
+    settings = {"dflash_config": taps | settings.pop("dflash", {}), "markov_rank": 8, **settings}
+    return eagle(method=method, model=model("qwen3", architecture, **settings)["model"])
+
+
 def make_config(folder, model=None, env=(), speculative_config=None, modelslim=None, **arguments):
     def save(name, settings):
         (folder / name).mkdir()
@@ -76,6 +83,8 @@ def make_config(folder, model=None, env=(), speculative_config=None, modelslim=N
 
     if speculative_config and speculative_config.get("model") == HEAD:
         speculative_config = speculative_config | {"model": save("head", llama()["model"])}
+    elif speculative_config and isinstance(drafter := speculative_config.get("model"), dict):
+        speculative_config = speculative_config | {"model": save("head", drafter)}
     with (
         patch.dict(os.environ, env),
         # vLLM would start a process, and import itself again, for each architecture.

@@ -84,7 +84,15 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
         ([], {"num_speculative_tokens": 17}, "16 or less"),
         ([], {"num_speculative_tokens": 10**9}, "16 or less"),
         # Not our speculator, so it passes the limit on k and reaches the NPU's own table.
-        ([], {"method": "draft_model", "num_speculative_tokens": 17}, r"method \(draft_model"),
+        (
+            [],
+            {
+                "method": "draft_model",
+                "num_speculative_tokens": 17,
+                "enable_adaptive_verification": True,
+            },
+            "support adaptive verification",
+        ),
         (["--quantization=ascend"], {}, "has no quant_model_description.json"),
         (["--no-such-flag"], {}, "unrecognized arguments: --no-such-flag"),
     ],

@@ -8,6 +8,7 @@ import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from tests.npu.configs import (
+    block,
     compressed,
     deepseek,
     eagle,
@@ -36,6 +37,7 @@ QUAROT = modelslim(optional={"quarot": {"rotation_map": {"global_rotation": "q.s
 PACKED = {"format": "pack-quantized"}
 ONLINE = {"linear": "fp8_per_tensor"}
 # The refusal's name, what its message must quote, and the engine's arguments.
+TWO_WAY_WINDOW = {"use_swa": True, "swa_window_size": 8, "causal": False}
 CASES = [
     (OTHER_HYBRIDS, "Mamba2", model("mamba2", "Mamba2ForCausalLM", num_heads=4)),
     (RECURRENT_KERNELS, "--gdn-prefill-backend", qwen3_5() | {"gdn_prefill_backend": "flashinfer"}),
@@ -123,7 +125,26 @@ CASES = [
     ("this block size", "16", {"block_size": 16}),
     ("this context length", "300000", llama(max_position_embeddings=300_000)),
     ("this batch size", "5000", {"max_num_seqs": 5000, "max_num_batched_tokens": 8192}),
-    ("this speculative method", "draft_model", eagle(method="draft_model")),
+    (
+        "this speculative method",
+        "extract_hidden_states",
+        eagle(
+            method="extract_hidden_states",
+            model=None,
+            num_speculative_tokens=1,
+            draft_model_config={"hf_config": {"eagle_aux_hidden_state_layer_ids": [1]}},
+        ),
+    ),
+    (
+        "this block drafter",
+        "two-way window",
+        block(
+            "dflash",
+            "DFlashDraftModel",
+            dflash={"use_swa": True, "swa_window_size": 8, "causal": False},
+        ),
+    ),
+    ("this block drafter", "DFlash2", block("dflash", "DFlash2DraftModel")),
     ("adaptive verification", "enable_adaptive", eagle(enable_adaptive_verification=True)),
     (
         "an MTP head with a layer for each draft step",

@@ -9,6 +9,7 @@ import torch_npu
 from vllm.config import StructuredOutputsConfig
 
 from tests.npu.configs import (
+    block,
     compressed,
     deepseek,
     eagle,
@@ -75,6 +76,17 @@ ACCEPTED = {
     "`eagle`, `eagle3` and `mtp`": [eagle(), eagle(method="eagle3"), MIMO | MTP],
     "`auto`, the lean drafter and lookup": [
         MIMO | eagle(method="auto", model=None, lean_drafter=True, lookup=True)
+    ],
+    "`dflash` and `dspark` with Qwen3's layers": [
+        block("dflash", "DFlashDraftModel"),
+        block("dspark", "Qwen3DSparkModel"),
+    ],
+    "Lookup alone, and from earlier replies": [
+        eagle(method="lookup", model=None, lookup_scope="server")
+    ],
+    "`draft_model`, `ngram` and `suffix`": [
+        eagle(method="draft_model"),
+        eagle(method="suffix", model=None),
     ],
     "Temperature, top-k, top-p, penalties, logprobs and structured output": [
         {

@@ -52,6 +52,11 @@ class Lengths(NamedTuple):
 LengthSource = Callable[[int], Lengths]
 
 
+def block_step(num_tokens: int) -> int:
+    """The draft step of a pass over a block of this many tokens after the verified ones."""
+    return -num_tokens
+
+
 class TreeMask(NamedTuple):
     """A pass in which each request's last cached tokens are the nodes of a tree."""
 

@@ -44,3 +44,23 @@ def _load_fc_bias(model_class: Any) -> None:
         return load(model, adding_bias())
 
     model_class.load_weights = load_with_bias
+
+
+def project_context_with_layers(model: Any) -> None:
+    """Have a DFlash model norm and rotate its context's keys with its own layers.
+
+    vLLM calls its CUDA kernels there directly. This can go when it uses its IR operators.
+    """
+    attentions = [layer.self_attn for layer in model.layers]
+
+    def normalise_keys(keys: torch.Tensor) -> torch.Tensor:  # [layers, tokens, heads, head_size]
+        return torch.stack([each.k_norm(k) for each, k in zip(attentions, keys, strict=True)])
+
+    def rotate_keys(keys: torch.Tensor, positions: torch.Tensor) -> None:
+        flat = keys.flatten(0, 1).flatten(1)
+        rotated, _ = attentions[0].rotary_emb(positions.repeat(len(keys)), flat, flat.clone())
+        flat.copy_(rotated)
+
+    model._normalize_context_states = model.hidden_norm.__call__
+    model._normalize_context_k = normalise_keys
+    model._apply_context_rope = rotate_keys

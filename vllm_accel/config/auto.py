@@ -9,9 +9,15 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_accel.compat.front_end import SpeculatorsSettings
 from vllm_accel.config.capacity import estimate_capacity, has_delta_net
-from vllm_accel.config.checkpoints import declares_mtp, recognise_head
+from vllm_accel.config.checkpoints import declares_mtp, recognise_head, trained_block
 from vllm_accel.config.default import lacks_mtp_tensors, target_weights
-from vllm_accel.config.lookup import LOOKUP, lookup_options, offer_lookup, with_ngram_as_lookup
+from vllm_accel.config.lookup import (
+    LOOKUP,
+    check_scope,
+    lookup_options,
+    offer_lookup,
+    with_ngram_as_lookup,
+)
 from vllm_accel.config.options import (
     CEILING,
     HYBRID_CEILING,
@@ -24,6 +30,8 @@ from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
 
 FIXED_DEPTH = 3
+# A block drafter drafts deep at no further cost, so its ceiling is its block, up to this.
+BLOCK_CEILING = 15
 TURN_OFF = """--speculative-config '{"method": "none"}'"""
 # Each of these decides how many drafts a step has, as `auto` does.
 RIVAL_SETTINGS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
@@ -46,6 +54,7 @@ def resolve_speculation(
     options = SpeculationOptions.parse(settings, args.additional_config, auto=auto)
     if settings.get("method") == LOOKUP or (auto and not _has_drafter(settings, target)):
         options = lookup_options(settings, options)
+    check_scope(options, args.scheduler_cls)
     settings = {key: value for key, value in settings.items() if key not in keys_of(SPECULATION)}
     if (depth := settings.get("num_speculative_tokens")) is not None:
         settings["num_speculative_tokens"] = int(float(depth))
@@ -62,7 +71,7 @@ def resolve_speculation(
             "and num_speculative_tokens."
         )
     settings["method"] = _method(settings, target)
-    ceiling = settings.get("num_speculative_tokens") or _ceiling(args, target, parallel)
+    ceiling = settings.get("num_speculative_tokens") or _ceiling(settings, args, target, parallel)
     ceiling = min(ceiling, options.tree_nodes or ceiling)
     if ceiling > (room := depth_room(args, target)) >= 1:
         logger.info(
@@ -119,13 +128,17 @@ def depth_room(args: EngineArgs, target: ModelConfig) -> int:
     return int(tokens) - WARMUP_EXTRA_TOKENS
 
 
-def _ceiling(args: EngineArgs, target: ModelConfig, parallel: ParallelConfig) -> int:
+def _ceiling(
+    settings: dict[str, Any], args: EngineArgs, target: ModelConfig, parallel: ParallelConfig
+) -> int:
+    block = trained_block(settings["method"], settings.get("model"), settings.get("revision"))
     if not target.is_hybrid:
-        return CEILING
+        return min(block or CEILING, BLOCK_CEILING)
+    most = min(block or HYBRID_CEILING, HYBRID_CEILING)
     capacity = estimate_capacity(args, target, parallel, target_weights(target))
     if capacity is None:
-        return HYBRID_CEILING
-    ceiling = max(1, capacity.ceiling(HYBRID_CEILING))
+        return most
+    ceiling = max(1, capacity.ceiling(most))
     logger.info(
         "vllm_accel: the ceiling is %d drafts, chosen from the memory: %s. To draft deeper, "
         "lower --max-num-seqs or set num_speculative_tokens.",

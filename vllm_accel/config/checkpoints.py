@@ -55,3 +55,16 @@ def _declared_method(config: dict[str, Any]) -> str | None:
             if declared.speculator_config_class:
                 return resolve_obj_by_qualname(declared.speculator_config_class).base_method
     return None
+
+
+def trained_block(method: str, model: str | None, revision: str | None) -> int | None:
+    """How many drafts a DFlash or DSpark drafter was trained to make at once, if it says."""
+    if method not in ("dflash", "dspark") or model is None:
+        return None
+    config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
+    config |= config.get("dflash_config") or {}
+    if not isinstance(size := config.get("block_size"), int):
+        return None
+    # Otherwise the block's first token is the target's own.
+    by_default = method == "dspark" and "speculators_model_type" not in config
+    return max(1, size - (not config.get("sample_from_anchor", by_default)))

@@ -1,13 +1,16 @@
 """Lookup with no drafter, as one of vLLM's custom speculative methods."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from vllm_accel.config.options import SPECULATION, SpeculationOptions
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig
 
 LOOKUP = "lookup"
 _NGRAM_MODELS = ("ngram", "[ngram]")
@@ -18,6 +21,10 @@ _SUFFIX_DEPTH = 8  # vLLM's default
 class LookupConfig(SpeculatorConfig):
     base_method = "ngram"  # like that, it has no checkpoint
     speculator_class = "vllm_accel.worker.v2.spec_decode.lookup.speculator.LookupSpeculator"
+
+    @classmethod
+    def default_model(cls, spec: "SpeculativeConfig") -> str:
+        return LOOKUP
 
     @property
     def num_lookahead_tokens(self) -> int:
@@ -34,7 +41,7 @@ def offer_lookup() -> None:
 
 
 def with_ngram_as_lookup(settings: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's own kernels for these methods have never been compiled for a device of ours."""
+    """vLLM's own kernels for these methods have not been tried on every device."""
     from vllm.platforms import current_platform
 
     named = settings.get("model") in _NGRAM_MODELS
@@ -68,3 +75,15 @@ def lookup_options(settings: dict[str, Any], options: SpeculationOptions) -> Spe
             f'method "lookup" needs num_speculative_tokens in {SPECULATION}. Add it, or use "auto".'
         )
     return replace(options, lookup=True, lean_drafter=False)
+
+
+def check_scope(options: SpeculationOptions, scheduler_cls: object) -> None:
+    if options.lookup_scope == "request":
+        return
+    if not options.lookup:
+        raise AccelError(f'lookup_scope needs lookup. Set "lookup": true in {SPECULATION}.')
+    if scheduler_cls is not None:
+        raise AccelError(
+            '"lookup_scope": "server" needs our scheduler, to keep each cache_salt\'s replies '
+            "apart. Remove it, or --scheduler-cls."
+        )

@@ -6,7 +6,7 @@ To add an option, add a field to `SpeculationOptions` and a row to docs/options.
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, field, fields
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
@@ -44,6 +44,7 @@ class SpeculationOptions:
     auto_depth: bool = False
     lean_drafter: bool = _option(SPECULATION, False, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)
+    lookup_scope: Literal["request", "server"] = _option(SPECULATION, "request")
     fused_target: bool = _option(ADDITIONAL, True)
     # The most draft nodes for a request. None leaves it to the method and the device.
     tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES)] | None = _option(SPECULATION, None)

@@ -54,10 +54,11 @@ def describe_drafter(config: VllmConfig) -> str:
         return "none"
     options, depths = SpeculationOptions.of(config), "/".join(map(str, draft_depths(config)))
     method = config.speculative_config.custom_method or config.speculative_config.method
+    shares = ["draws on earlier replies"] * (options.lookup_scope == "server")
     if method == LOOKUP:
-        return f"lookup alone, depth {depths}"
+        return ", ".join(["lookup alone", f"depth {depths}", *shares])
     parts = [str(method), f"depth {depths}"]
-    parts += ["lean"] * options.lean_drafter + ["lookup"] * options.lookup
+    parts += ["lean"] * options.lean_drafter + ["lookup"] * options.lookup + shares
     return ", ".join(parts)
 
 

@@ -87,8 +87,12 @@ class AccelPlatform(Platform):
         _keep_drafter_in_sleep(vllm_config)
         check_graph_limit(vllm_config, cls.device_backend().max_graphs(vllm_config))
         options, scheduling = SpeculationOptions.of(vllm_config), vllm_config.scheduler_config
-        if options.auto_depth or options.tree_nodes:
-            name = "AutoDepthScheduler" if options.auto_depth else "TreeScheduler"
+        needed = {  # each extends the next
+            "AutoDepthScheduler": options.auto_depth,
+            "TreeScheduler": options.tree_nodes,
+            "SaltScheduler": options.lookup_scope == "server",
+        }
+        if name := next(filter(needed.get, needed), None):
             scheduling.scheduler_cls = (
                 f"{SCHEDULERS}.{'Async' * bool(scheduling.async_scheduling)}{name}"
             )

@@ -9,7 +9,6 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_accel.compat import engine_core as engine_core_compat
@@ -28,6 +27,7 @@ from vllm_accel.scheduling.messages import (
     TreeStep,
 )
 from vllm_accel.scheduling.policy import DepthPolicy
+from vllm_accel.scheduling.salts import SaltScheduler
 from vllm_accel.scheduling.speedup import RareAcceptanceWarning, SpeedupTotals
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
@@ -42,7 +42,7 @@ def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
     }
 
 
-class TreeScheduler(Scheduler):
+class TreeScheduler(SaltScheduler):
     """Reserves cache slots for a tree, and tells the worker in which steps it may use one."""
 
     num_lookahead_tokens: int
@@ -154,6 +154,10 @@ class AutoDepthScheduler(TreeScheduler):
             tokens_each = sum(map(len, replies)) / len(replies)
             self.speedup.add(costs.seconds_by_depth(load), drafts, tokens_each)
         self._last_steady_drafts, self._last_output_time = drafts if steady else None, now
+
+
+class AsyncSaltScheduler(SaltScheduler, AsyncScheduler):
+    pass
 
 
 class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):

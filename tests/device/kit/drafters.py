@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import pad, rms_norm
 
+from tests.device.kit.block_drafters import BlockDrafter
+from tests.device.kit.draft_model import DraftModel
 from tests.device.kit.experts import EXPERTS, has_experts
 from tests.device.kit.targets import VOCAB_SIZE, target_config
 
@@ -235,4 +237,6 @@ class Qwen35MTP(MTP):
 @torch.no_grad()
 def make_drafter(target, recipe):
     mtp = Qwen35MTP if recipe.family.startswith("qwen3_5") else MiMoMTP
-    return {"eagle": Eagle, "eagle3": Eagle3, "mtp": mtp}[recipe.drafter](target, recipe)
+    blocks = dict.fromkeys(("dflash", "dspark"), BlockDrafter)
+    kinds = {"eagle": Eagle, "eagle3": Eagle3, "mtp": mtp, "draft_model": DraftModel, **blocks}
+    return kinds[recipe.drafter](target, recipe)

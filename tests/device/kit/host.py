@@ -51,7 +51,8 @@ def stop():
 
 def engine_prompt(ask):
     if (image := ask.image) is None:
-        return {"prompt_token_ids": ask.prompt}
+        salt = {"cache_salt": ask.cache_salt} if ask.cache_salt else {}
+        return {"prompt_token_ids": ask.prompt, **salt}
     end = image.offset + image.side**2
     # The grid counts patches, and four patches make a token.
     data = {

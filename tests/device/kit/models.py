@@ -48,7 +48,7 @@ class Models:
             if self.recipe.drafter == "mtp":
                 settings, weights = settings | changes, weights | draft_weights
             else:
-                changes |= {"architectures": ["LlamaForCausalLM"]}
+                changes = {"architectures": ["LlamaForCausalLM"]} | changes
                 _write(
                     folder / "head", _settings(self.drafter.body.config) | changes, draft_weights
                 )

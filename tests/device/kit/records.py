@@ -27,6 +27,7 @@ class Ask:
     abort: int | None = None  # the engine step at which its client leaves
     sampling: dict[str, Any] = field(default_factory=dict)
     image: Image | None = None
+    cache_salt: str | None = None
 
     @property
     def temperature(self):

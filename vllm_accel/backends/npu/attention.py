@@ -22,6 +22,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from vllm_accel.backends.base import block_step
 from vllm_accel.backends.npu import cache_limit
 from vllm_accel.backends.npu.fused_attention import (
     AttentionCall,
@@ -41,10 +42,11 @@ class NpuMetadata(AttentionMetadata):
     query_start_loc_cpu: torch.Tensor  # [num_reqs + 1]
     seq_lens_cpu: torch.Tensor  # [num_reqs], exact
     block_table: torch.Tensor  # [num_reqs, max_blocks]
-    mask: torch.Tensor
+    mask: torch.Tensor | None  # None if attention is not causal
     # Its max_model_len may still shrink to fit the KV cache.
     model_config: ModelConfig
-    # 0 for the target and the drafter's prefill, s for the drafter's s-th decode.
+    # 0 for the target and the drafter's prefill, s for the drafter's s-th decode, or a
+    # `block_step`.
     draft_step: int = 0
     _seq_lens: dict[int, list[int]] = field(default_factory=dict)
 
@@ -84,6 +86,13 @@ class NpuMetadataBuilder(AttentionMetadataBuilder[NpuMetadata]):
                 f"{max_blocks} for this model. Pass --num-gpu-blocks-override {max_blocks}."
             )
         self._mask = new_causal_mask(device)
+        speculation = vllm_config.speculative_config
+        layers = vllm_config.compilation_config.static_forward_context
+        self._drafts_blocks = bool(
+            speculation
+            and speculation.speculator_config.parallel_drafting
+            and all(getattr(layers[name], "is_draft_layer", False) for name in layer_names)
+        )
 
     def build(
         self,
@@ -98,12 +107,22 @@ class NpuMetadataBuilder(AttentionMetadataBuilder[NpuMetadata]):
             common.query_start_loc_cpu[: common.num_reqs + 1],
             common.seq_lens_cpu_upper_bound,
             common.block_table_tensor,
-            self._mask,
+            self._mask if common.causal else None,
             self.vllm_config.model_config,
+            block_step(common.max_query_len) if self._drafts_blocks else 0,
         )
 
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> NpuMetadata:
+        common = common_attn_metadata
+        if common.seq_lens_cpu_upper_bound is None:  # a block drafter's dummy batch has no context
+            common = replace(common, seq_lens_cpu_upper_bound=common.query_start_loc_cpu.diff())
+        return self.build(0, common)
+
     def update_draft_decode_metadata(self, metadata: NpuMetadata) -> None:
-        metadata.draft_step += 1
+        if not self._drafts_blocks:
+            metadata.draft_step += 1
 
 
 class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
@@ -213,6 +232,10 @@ class NpuAttentionBackend(AttentionBackend):
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return list(HEAD_SIZES)
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

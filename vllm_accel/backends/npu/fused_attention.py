@@ -13,6 +13,7 @@ import torch
 import torch_npu
 
 _MASK_SIZE = 2048
+_UNMASKED = 0  # the `sparse_mode` that takes no mask
 # Values of `sparse_mode`. Both align the last query with the last key.
 CAUSAL = 3
 BAND = 4
@@ -59,7 +60,7 @@ class AttentionInputs:
     key_cache: torch.Tensor  # [num_blocks, block_size, num_kv_heads * head_size]
     value_cache: torch.Tensor  # the same
     block_table: torch.Tensor  # [num_reqs, max_blocks]
-    mask: torch.Tensor
+    mask: torch.Tensor | None  # None if every query sees every key
     scale: float
     sliding_window: int | None
 
@@ -95,7 +96,10 @@ class AttentionCall:
         if inputs.sliding_window is not None:
             window = {"pre_tokens": inputs.sliding_window - 1, "next_tokens": 0}
             self._options |= {"sparse_mode": BAND, **window}
-        self.workspace_key: Hashable = (query.shape, kv_width, inputs.sliding_window)
+        if inputs.mask is None:
+            self._options["sparse_mode"] = _UNMASKED
+        mode = (self._options["sparse_mode"], inputs.sliding_window)
+        self.workspace_key: Hashable = (query.shape, kv_width, mode)
 
     def run(self, seq_lens: list[int], workspace: torch.Tensor | None = None) -> None:
         torch_npu.npu_fused_infer_attention_score.out(

@@ -53,6 +53,15 @@ def sliding_window(device: torch.device) -> None:
         _check_batches(PagedLayer(head_size, window))
 
 
+@check("DFlash and DSpark drafters", "use another drafter")
+def two_way_blocks(device: torch.device) -> None:
+    for head_size, block in product(HEAD_SIZES, (1, 8, 16)):
+        layer = PagedLayer(head_size)
+        layer.mask = None
+        with case(f"blocks of {block}, head size {head_size}"):
+            layer.check_batch([block] * 3, [block, 130, MAX_LEN])
+
+
 @check("every model")
 def cache_writes(device: torch.device) -> None:
     for head_size, dtype in product(HEAD_SIZES, DTYPES):

@@ -45,7 +45,7 @@ class PagedLayer:
         self.cache = self.cache_cpu.to("npu").transpose(0, 1)
         if whole_pages:
             self.cache = self.cache.contiguous()
-        self.mask = new_causal_mask(torch.device("npu"))
+        self.mask: Tensor | None = new_causal_mask(torch.device("npu"))
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.dtype)
@@ -75,6 +75,7 @@ class PagedLayer:
             k, v = blocks.unflatten(2, (self.kv_heads, -1)).float().transpose(1, 2)
             distance = torch.arange(seq_len - len(q), seq_len)[:, None] - torch.arange(seq_len)
             visible = (distance >= 0) & (distance < (self.window or seq_len))
+            visible |= self.mask is None
             attended = torch.nn.functional.scaled_dot_product_attention(
                 q.float().transpose(0, 1), k, v, visible, enable_gqa=True
             )

@@ -66,9 +66,9 @@ class HostLengths:
         else:
             self._apply_rejections()
             verified = self._cached[self._idx_mapping]
-        return Lengths(
-            np.ones_like(verified), np.minimum(verified + draft_step, self.max_model_len)
-        )
+        # See `block_step` for the negative steps.
+        query_lens = np.full_like(verified, max(-draft_step, 1))
+        return Lengths(query_lens, np.minimum(verified + abs(draft_step), self.max_model_len))
 
     def _target_seq_lens(self) -> np.ndarray:
         if self._seq_lens is None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-SPECULATIVE_METHODS = ("eagle", "eagle3", "mtp")
+SPECULATIVE_METHODS = ("eagle", "eagle3", "mtp", "dflash", "dspark", "draft_model")
 DROP = "Leave it out."
 
 

@@ -32,6 +32,7 @@ TESTED = (
     "Qwen3_5MoeForConditionalGeneration",
 )
 TESTED_DRAFTERS = (
+    "DFlashDraftModel",
     "DeepSeekMTPModel",
     "Eagle3LlamaForCausalLM",
     "Eagle3Qwen3ForCausalLM",
@@ -39,6 +40,7 @@ TESTED_DRAFTERS = (
     "Glm4MoeMTPModel",
     "LlamaForCausalLMEagle3",
     "MiMoMTPModel",
+    "Qwen3DSparkModel",
     "Qwen3NextMTP",
     "Qwen3_5MTP",
     "Qwen3_5MoeMTP",
@@ -47,7 +49,7 @@ TESTED_DRAFTERS = (
 
 def warn_of_untested(config: "VllmConfig") -> None:
     for model in models_of(config):
-        tested = TESTED_DRAFTERS if model.runner_type == "draft" else TESTED
+        tested = TESTED + TESTED_DRAFTERS if model.runner_type == "draft" else TESTED
         if not any(name in tested for name in model.architectures):
             logger.warning_once(
                 "vllm_accel: %s is untested on the NPU. Its configuration needs nothing that the "

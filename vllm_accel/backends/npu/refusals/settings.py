@@ -73,6 +73,20 @@ def _other_method(config: "VllmConfig") -> str:
     return unless(method in (None, LOOKUP, *SPECULATIVE_METHODS), method)
 
 
+def _other_block_drafter(config: "VllmConfig") -> str:
+    spec = config.speculative_config
+    if spec is None or spec.method not in ("dflash", "dspark"):
+        return ""
+    from vllm.model_executor.models.qwen3_dflash import _resolve_layer_attention
+
+    draft = spec.draft_model_config
+    if draft.architecture not in ("DFlashDraftModel", "Qwen3DSparkModel"):
+        return str(draft.architecture)
+    layers = range(draft.hf_config.num_hidden_layers)
+    kinds = (_resolve_layer_attention(draft.hf_config, layer) for layer in layers)
+    return join(window and not causal and "a two-way window" for window, causal in kinds)
+
+
 def _several_mtp_layers(config: "VllmConfig") -> str:
     spec = config.speculative_config
     return f"{spec.num_mtp_modules()} layers" if spec and spec.use_multi_module_mtp() else ""
@@ -160,7 +174,16 @@ REFUSALS = (
         ),
         f"Pass --max-num-seqs {MAX_NUM_SEQS} or less.",
     ),
-    Refusal("this speculative method", _other_method, "Use auto, eagle, eagle3, mtp or lookup."),
+    Refusal(
+        "this speculative method",
+        _other_method,
+        f"Use auto, {', '.join(SPECULATIVE_METHODS)} or lookup.",
+    ),
+    Refusal(
+        "this block drafter",
+        _other_block_drafter,
+        "Use a DFlash or DSpark drafter with Qwen3's layers, whose windowed layers are causal.",
+    ),
     Refusal(
         "adaptive verification",
         speculative_keys("enable_adaptive_verification"),

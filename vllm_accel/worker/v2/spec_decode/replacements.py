@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
@@ -12,6 +14,10 @@ from vllm_accel.config.options import SWITCHES, SpeculationOptions
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.worker.v2.spec_decode.base import Drafter
+from vllm_accel.worker.v2.spec_decode.block.speculator import (
+    AccelDFlashSpeculator,
+    AccelDSparkSpeculator,
+)
 from vllm_accel.worker.v2.spec_decode.speculator import AccelEagleSpeculator, AccelMTPSpeculator
 
 DrafterClass = Callable[[VllmConfig, torch.device, GraphContext, StepCounters], Drafter]
@@ -19,6 +25,8 @@ DrafterClass = Callable[[VllmConfig, torch.device, GraphContext, StepCounters], 
 REPLACEMENTS: dict[type, DrafterClass] = {
     EagleSpeculator: AccelEagleSpeculator,
     MTPSpeculator: AccelMTPSpeculator,
+    DFlashSpeculator: AccelDFlashSpeculator,
+    DSparkSpeculator: AccelDSparkSpeculator,
 }
 
 
@@ -29,5 +37,6 @@ def refuse_our_options(speculator: object, config: VllmConfig) -> None:
         off = ", ".join(f'"{name}": false' for name in asked)
         raise AccelError(
             f"{' and '.join(asked)} cannot run with {type(speculator).__name__}, only with an "
-            f"EAGLE, EAGLE-3 or single-module MTP drafter. Set {off} in --speculative-config."
+            f"EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter. Set {off} in "
+            "--speculative-config."
         )

@@ -1,0 +1,34 @@
+"""The kernels of lookup and of block drafters compile for a GPU. This needs none."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def compile_all():
+    import torch
+
+    from tests.cuda.offline import compiling_for
+    from tests.device.kit.launches import launch_block_kernels, launch_lookup_kernels
+
+    with compiling_for(90) as kernels:
+        launch_lookup_kernels(torch.device("cpu"))
+        launch_block_kernels(torch.device("cpu"))
+    print("compiled", len({kernel.name for kernel in kernels if kernel.asm["cubin"]}))
+
+
+@pytest.mark.extended
+def test_they_compile():
+    # vLLM keeps Triton without a driver only if the devices are hidden.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", f"from {__name__} import compile_all; compile_all()"],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert "compiled 6" in done.stdout, done.stderr[-3000:]

@@ -1,0 +1,37 @@
+"""Launches of the drafters' kernels at real sizes, for a compiler to check. None may be run."""
+
+from functools import partial
+
+import torch
+
+
+def _zeros(device, *shape, dtype=torch.int32):
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def launch_lookup_kernels(device):
+    from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
+    from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
+    from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
+
+    ints, longs = partial(_zeros, device), partial(_zeros, device, dtype=torch.int64)
+    for k, branches in ((1, None), (7, Branches(ints(2, 8, 8), ints(2, 8)))):
+        lookup = Lookup(History(ints(2, 4096), ints(2), 151_936), k)
+        lookup.keep_replies()
+        step = Drafted(longs(2), ints(2), ints(2), longs(2, k), k)
+        lookup.draft(step)
+        lookup.store.recall(step, lookup._keys, 1, lookup._chooser, branches=branches)
+        lookup.store.keep_reply(1, 1)
+
+
+def launch_block_kernels(device):
+    from vllm_accel.worker.v2.spec_decode.block import kernels
+
+    ints, halves = partial(_zeros, device), partial(_zeros, device, dtype=torch.bfloat16)
+    base, markov = (
+        kernels.Term(halves(2, 75 * 2032), halves(2, width), halves(2, width))
+        for width in (4096, 256)
+    )
+    kernels.block_candidates(ints(75, 2032), ints(2), base, None)
+    candidates = kernels.block_candidates(ints(75, 2032), ints(2), base, markov)
+    kernels.advance_markov(candidates, ints(2, 7).long(), 3, markov.weight, markov.inputs)
