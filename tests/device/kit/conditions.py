@@ -95,6 +95,7 @@ def guarded_cache(host):
     (victim,) = manager.block_pool.get_new_blocks(1)
     strays, state = host.notes.setdefault("stray_writes", []), {}
     silent = set(group.layer_names)
+    lookahead = max(runner.num_speculative_steps, runner.vllm_config.num_lookahead_tokens)
 
     def read_caches():
         # Compared as bits, since free memory may hold NaNs. [blocks, heads, block size, content]
@@ -115,7 +116,7 @@ def guarded_cache(host):
             (blocks,) = manager.get_block_ids(request_id)
             slot = runner.req_states.req_id_to_index[request_id]
             first = begun.get(request_id, state["computed"][slot])
-            end = min(first + tokens + runner.num_speculative_steps, len(blocks) * size)
+            end = min(first + tokens + lookahead, len(blocks) * size)
             allowed |= {(blocks[i // size], i % size) for i in range(first, end)}
         for name, cache in read_caches().items():
             changed = (cache != state["caches"][name]).any(3).any(1).nonzero().tolist()

@@ -18,7 +18,11 @@ from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.worker.v2.spec_decode.block.kernels import Term, advance_markov, block_candidates
 from vllm_accel.worker.v2.spec_decode.lean.drafter import log_copies
 from vllm_accel.worker.v2.spec_decode.lean.kernels import BLOCK, argmax_candidates
-from vllm_accel.worker.v2.spec_decode.lean.layers import quantise_layers, refresh_layers
+from vllm_accel.worker.v2.spec_decode.lean.layers import (
+    choose_row_limits,
+    quantise_layers,
+    refresh_layers,
+)
 from vllm_accel.worker.v2.spec_decode.lean.lm_head import ALIGNMENT, Shard, unsupported_reason
 
 # More drafts than this in a batch are bound by compute, and the original weights are as fast.
@@ -101,6 +105,10 @@ class LeanBlockDrafter:
         if reason is None:
             self.head = BlockHead(Shard(model, vocab_size), matmul, markov_head)
         log_copies(layers, self.head, reason)
+
+    @torch.inference_mode()
+    def before_capture(self) -> None:
+        choose_row_limits(self._model)
 
     @torch.inference_mode()
     def refresh(self) -> None:

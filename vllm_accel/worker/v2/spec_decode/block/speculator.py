@@ -150,6 +150,8 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         )
 
     def capture(self) -> None:
+        if self.lean is not None:
+            self.lean.before_capture()
         self._capturing = True
         try:
             super().capture()

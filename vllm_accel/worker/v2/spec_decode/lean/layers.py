@@ -1,5 +1,6 @@
 """Gives the drafter's own linear layers a low-precision copy of their weight."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -90,14 +91,19 @@ def _quantise_vllms(
     return reasons | dict.fromkeys(experts, "routed experts")
 
 
-def choose_row_limits(drafter: Any) -> None:
-    for layer in drafter.modules():
-        if isinstance(method := getattr(layer, "quant_method", None), LeanLinearMethod):
-            method.matmul.choose_row_limit(layer.weight)
-
-
-def refresh_layers(drafter: Any) -> None:
+def _copies(drafter: nn.Module) -> Iterator[tuple[LowPrecisionMatmul, Any]]:
+    """Each low-precision copy, with its original weight."""
     for layer in drafter.modules():
         method = getattr(layer, "lean_method", None) or getattr(layer, "quant_method", None)
         if isinstance(method, LeanLinearMethod):
-            method.matmul.load(layer.weight)
+            yield method.matmul, layer.weight
+
+
+def choose_row_limits(drafter: nn.Module) -> None:
+    for matmul, weight in _copies(drafter):
+        matmul.choose_row_limit(weight)
+
+
+def refresh_layers(drafter: nn.Module) -> None:
+    for matmul, weight in _copies(drafter):
+        matmul.load(weight)
