@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.cuda import reference
 from vllm_accel.backends.cuda.attention import decode_attention
+from vllm_accel.selftest.cuda import reference
 
 # seq_lens, query_len, heads, kv_heads, head_size, block_size, window, tree
 CASES = {

@@ -7,9 +7,9 @@ import pytest
 import torch
 import triton
 
-from tests.cuda import models
 from tests.cuda.offline import GPUS, compiling_for
 from vllm_accel.backends import cuda
+from vllm_accel.selftest.cuda import models
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="needs Triton's compiler")
 

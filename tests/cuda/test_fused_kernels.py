@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from tests.cuda import models, reference
-from tests.cuda.models import ODD, make_batch, make_model
-from tests.cuda.reference import assert_near, moved
-from vllm_accel.backends.cuda.fused.decoder import FusedDecoder
 from vllm_accel.backends.cuda.fused.gate_up import gate_up
 from vllm_accel.backends.cuda.fused.matmul import Normed
 from vllm_accel.backends.cuda.fused.qkv import project_qkv
 from vllm_accel.backends.cuda.fused.residual import add_matmul
 from vllm_accel.backends.cuda.fused.tiles import Tile
+from vllm_accel.selftest.cuda import models, reference
+from vllm_accel.selftest.cuda.fused_pass import check_pass
+from vllm_accel.selftest.cuda.models import ODD, make_batch, make_model
+from vllm_accel.selftest.cuda.reference import assert_near, moved
 
 BF16, FP16 = torch.bfloat16, torch.float16
 WHOLE = {
@@ -80,26 +80,6 @@ def test_residual_and_norm(where, tile, dtype):
     expected = residual + reference.linear(x, layer.down)
     assert_near(total, expected, dtype)
     assert_near(scaled(normed), reference.rms_norm(expected, layer.mlp_norm, model.eps), dtype)
-
-
-def check_pass(where, sizes, dtype, seq_lens, query_len, tree):
-    model = make_model(sizes, dtype, windows=(None, 20), taps=(0, 1, 2))
-    batch, sees = make_batch(sizes, dtype, seq_lens, query_len, layers=2, tree=tree)
-    fused, on_device = FusedDecoder(moved(model, where)), moved(batch, where)
-
-    hidden_states, tapped = fused(on_device)
-
-    expected, stream = reference.decoder(model, batch, sees)
-    for ours, theirs in zip([hidden_states, *tapped], [expected, *stream], strict=True):
-        assert_near(ours, theirs, dtype, roundings=3)
-    return fused, on_device, hidden_states
-
-
-@pytest.mark.parametrize(
-    ("dtype", "qk_norm", "query_len", "tree"), [(BF16, False, 2, False), (FP16, True, 11, True)]
-)
-def test_whole_pass(where, dtype, qk_norm, query_len, tree):
-    check_pass(where, ODD._replace(qk_norm=qk_norm), dtype, [70, 0, 11], query_len, tree)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")

@@ -8,8 +8,9 @@ from vllm_accel.selftest.registry import find_checks
 CHECKS = {check.description.name: check for check in find_checks(["vllm_accel.selftest.cuda"])}
 
 
-@pytest.mark.extended  # The interpreter takes a minute over their thousands of programs.
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_check_passes(where, name):
+    if where.type == "cpu" and not name.startswith("fused_pass"):
+        pytest.skip("too many programs for the interpreter; the tests beside this one have fewer")
     with torch.inference_mode():
         CHECKS[name].run(where)

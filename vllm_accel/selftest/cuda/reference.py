@@ -1,11 +1,23 @@
 """A paged cache, random draft trees, and a dense decoder in plain fp32."""
 
 import random
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from vllm_accel.backends.fused_pass import DecodeBatch, DenseLayer, DenseModel, LayerCache, Linear
+from vllm_accel.selftest.compare import expect
 
 
-def paged_cache(seq_lens, kv_heads, head_size, block_size, dtype, heads_first=False):
+def paged_cache(
+    seq_lens: list[int],
+    kv_heads: int,
+    head_size: int,
+    block_size: int,
+    dtype: torch.dtype,
+    heads_first: bool = False,
+) -> tuple[Tensor, Tensor]:
     """A cache and its block table. Every slot that holds no token is NaN, but for block 0."""
     width = -(-max(seq_lens) // block_size) + 1
     blocks = len(seq_lens) * width + 1
@@ -20,11 +32,11 @@ def paged_cache(seq_lens, kv_heads, head_size, block_size, dtype, heads_first=Fa
     return cache, table
 
 
-def slots_of(blocks, indices, block_size):
+def slots_of(blocks: Tensor, indices: Tensor, block_size: int) -> Tensor:
     return blocks[indices // block_size].long() * block_size + indices % block_size
 
 
-def random_trees(rows, nodes, seed=0):
+def random_trees(rows: int, nodes: int, seed: int = 0) -> Tensor:
     """[rows, nodes, nodes]: whether a node sees another."""
     rng = random.Random(seed)
     sees = torch.eye(nodes, dtype=torch.bool).repeat(rows, 1, 1)
@@ -34,15 +46,23 @@ def random_trees(rows, nodes, seed=0):
     return sees
 
 
-def chains(rows, nodes):
+def chains(rows: int, nodes: int) -> Tensor:
     return torch.ones(rows, nodes, nodes, dtype=torch.bool).tril()
 
 
-def as_bits(sees):
+def as_bits(sees: Tensor) -> Tensor:
     return (sees.long() << torch.arange(sees.shape[-1])).sum(-1).flatten()
 
 
-def attention(query, cache, table, seq_lens, sees, scale, window=None):
+def attention(
+    query: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    seq_lens: list[int],
+    sees: Tensor,
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
     """`query` is [tokens, heads, head_size]. A row of length 0 gives zeros."""
     nodes, (_, kv_heads, block_size, _) = sees.shape[1], cache.shape
     out = torch.zeros(query.shape)
@@ -63,14 +83,15 @@ def attention(query, cache, table, seq_lens, sees, scale, window=None):
     return out
 
 
-def assert_near(found, expected, dtype, roundings=2):
+def assert_near(found: Tensor, expected: Tensor, dtype: torch.dtype, roundings: int = 2) -> None:
     """Each token is within a few roundings of `dtype`, by its own norm."""
     found, expected = found.cpu().float().flatten(1), expected.float().flatten(1)
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
-    assert errors.max() < roundings * torch.finfo(dtype).eps, errors
+    worst, limit = errors.max().item(), roundings * torch.finfo(dtype).eps
+    expect(worst < limit, f"A token is off by {worst:.3g} of its norm, and {limit:.3g} is allowed.")
 
 
-def moved(value, device):
+def moved(value: Any, device: torch.device) -> Any:
     """Tensors inside named tuples and lists, copied to `device`."""
     if isinstance(value, torch.Tensor):
         return value.to(device, copy=True)
@@ -80,20 +101,27 @@ def moved(value, device):
     return value
 
 
-def linear(x, layer):
+def linear(x: Tensor, layer: Linear) -> Tensor:
     return x.float() @ layer.weight.float().T + (0 if layer.bias is None else layer.bias.float())
 
 
-def rms_norm(x, weight, eps):
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
-def swiglu(x, layer):
+def swiglu(x: Tensor, layer: Linear) -> Tensor:
     gate, up = linear(x, layer).chunk(2, -1)
     return torch.nn.functional.silu(gate) * up
 
 
-def qkv(x, layer, cache, positions, rotations, eps):
+def qkv(
+    x: Tensor,
+    layer: DenseLayer,
+    cache: LayerCache,
+    positions: Tensor,
+    rotations: Tensor,
+    eps: float,
+) -> Tensor:
     """Write `cache`, and return the queries."""
     _, kv_heads, block_size, _ = cache.kv_cache.shape
     heads = linear(x, layer.qkv).unflatten(1, (-1, rotations.shape[1]))
@@ -108,7 +136,7 @@ def qkv(x, layer, cache, positions, rotations, eps):
     return torch.cat([query.real, query.imag], -1)
 
 
-def decoder(model, batch, sees):
+def decoder(model: DenseModel, batch: DecodeBatch, sees: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The last hidden states, and the residual stream after each number of layers."""
     stream, eps, lengths = [batch.embeddings.float()], model.eps, batch.seq_lens.tolist()
     for layer, cache in zip(model.layers, batch.caches, strict=True):

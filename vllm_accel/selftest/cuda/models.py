@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from tests.cuda import reference
 from vllm_accel.backends.fused_pass import DecodeBatch, DenseLayer, DenseModel, LayerCache, Linear
+from vllm_accel.selftest.cuda import reference
 
 BLOCK_SIZE, POSITIONS = 16, 2048
 
@@ -26,15 +26,21 @@ LLAMA_8B = Sizes(4096, 14336, 32, 8, 128)
 QWEN3_8B = Sizes(4096, 12288, 32, 8, 128, qk_norm=True)
 
 
-def make_model(sizes, dtype, windows=(None,), taps=(), fill=True):
+def make_model(
+    sizes: Sizes,
+    dtype: torch.dtype,
+    windows: tuple[int | None, ...] = (None,),
+    taps: tuple[int, ...] = (),
+    fill: bool = True,
+) -> DenseModel:
     """One layer for each of `windows`. Without `fill`, the weights take no memory or time."""
 
-    def linear(outputs, inputs):
+    def linear(outputs: int, inputs: int) -> Linear:
         weight = torch.empty(outputs, inputs, dtype=dtype)
         bias = (0.3 * torch.randn(outputs)).to(dtype) if sizes.biases else None
         return Linear(weight.normal_(std=inputs**-0.5) if fill else weight, bias)
 
-    def norm(width=sizes.hidden):
+    def norm(width: int = sizes.hidden) -> torch.Tensor:
         return (0.5 + torch.rand(width)).to(dtype)
 
     size = sizes.head_size
@@ -57,7 +63,14 @@ def make_model(sizes, dtype, windows=(None,), taps=(), fill=True):
     return DenseModel(layers, norm(), 0.01, rotations, taps)  # an epsilon large enough to matter
 
 
-def make_batch(sizes, dtype, seq_lens, query_len, layers=1, tree=False):
+def make_batch(
+    sizes: Sizes,
+    dtype: torch.dtype,
+    seq_lens: list[int],
+    query_len: int,
+    layers: int = 1,
+    tree: bool = False,
+) -> tuple[DecodeBatch, torch.Tensor]:
     """The batch, and which query tokens see which. A row of length 0 is padding."""
     sees = (reference.random_trees if tree else reference.chains)(len(seq_lens), query_len)
     lengths = torch.tensor(seq_lens, dtype=torch.int32)
@@ -68,8 +81,8 @@ def make_batch(sizes, dtype, seq_lens, query_len, layers=1, tree=False):
             seq_lens, sizes.kv_heads, sizes.head_size, BLOCK_SIZE, dtype
         )
         indices = contexts + torch.arange(query_len)
-        slots = [reference.slots_of(*row, BLOCK_SIZE) for row in zip(table, indices, strict=True)]
-        slots = torch.stack(slots).masked_fill(lengths[:, None] == 0, -1)
+        rows = [reference.slots_of(*row, BLOCK_SIZE) for row in zip(table, indices, strict=True)]
+        slots = torch.stack(rows).masked_fill(lengths[:, None] == 0, -1)
         caches.append(LayerCache(cache, table, slots.flatten()))
     positions = (contexts + sees.sum(2) - 1).flatten()
     # Tokens of unlike norms, so that a row with another's scale shows.
