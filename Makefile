@@ -82,7 +82,7 @@ test-host: .venv/.ready
 	$(PYTEST) $(addprefix --ignore=,$(NEED_AN_NPU) tests/simulator tests/device tests/ascend) \
 		--ignore=tests/cuda $(QUICK) -n 2 --dist loadfile
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda/test_compilation.py $(QUICK)
-	TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
 
 test-simulated: setup
 	$(MAKE) $(IN_PAIRS) simulated-engines simulated-parts

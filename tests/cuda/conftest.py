@@ -1,7 +1,7 @@
 """Our CUDA kernels against fp32, on a GPU or in Triton's interpreter. No engine.
 
 pytest tests/cuda
-TRITON_INTERPRET=1 pytest tests/cuda
+CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 pytest tests/cuda
 """
 
 import pytest
