@@ -25,6 +25,10 @@ K = 3
 QUESTIONS = ("Write a Python function that adds two numbers.", "Explain what a star is.")
 # Thirty layers in bf16 stray further than the tiny models' two.
 TIE_MARGIN = 0.2
+FLAGS = []
+# The judge keeps the unquantised weights, so the margin must also hold the quantisation's error.
+if quantization := os.getenv("VLLM_ACCEL_TEST_QUANTIZATION"):
+    FLAGS, TIE_MARGIN = [f"--quantization={quantization}"], 0.8
 LIMITS = Limits(64, max_model_len=512, max_num_batched_tokens=640, cache_tokens=5120, ceiling=7)
 SCALE = Scale((1000,) * 5, longest_reply=32, crowd_reply=104, patience_s=90, tie_margin=TIE_MARGIN)
 SIMULATED_LIMITS = Limits(2, 320, max_num_batched_tokens=64, cache_tokens=384, ceiling=K)
@@ -37,7 +41,7 @@ SIMULATED_SCALE = Scale((22, 4), 4, crowd_reply=8, patience_s=900, tie_margin=TI
 @pytest.fixture(scope="module")
 def server(device, log):
     settings = (SIMULATED_LIMITS, FEW_GRAPHS) if device.simulated else (LIMITS,)
-    server = Server(device, log, MODEL, HEAD, *settings, warm_up=not device.simulated)
+    server = Server(device, log, MODEL, HEAD, *settings, *FLAGS, warm_up=not device.simulated)
     with server.running() as live:
         yield live
 

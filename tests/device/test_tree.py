@@ -86,7 +86,7 @@ def test_a_grammar_and_the_length_limit_get_chains(engine):
 
 def test_preemption(engine):
     asks = [hot(engine.block_size - 8 - i, 16) for i in range(3)]
-    blocks = 10 if engine.device.kind == "npu" else 30
+    blocks = 10 if engine.device.kind == "npu" else 18
     assert check(engine, asks, partial(conditions.free_blocks, blocks)).preemptions
 
 

@@ -12,7 +12,7 @@ from tests.device.kit.targets import Recipe
 
 pytestmark = pytest.mark.extended
 SETUP = Setup(
-    Recipe("llama", "eagle3"),
+    Recipe("qwen3", "eagle3", heads=24, kv_heads=8, head_size=64, hidden_size=240, draft_heads=40),
     k=3,
     arguments={
         "max_num_seqs": 3,

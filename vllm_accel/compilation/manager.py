@@ -89,6 +89,6 @@ class RoleGraphManager(CudaGraphManager):
         return Coverage(
             mode=self.cudagraph_mode.name,
             count=len(descs),
-            max_requests=max((desc.num_reqs or 0 for desc in descs), default=0),
+            max_requests=max((d.num_reqs or 0 for d in self.decode_shapes() or descs), default=0),
             max_tokens=max((desc.num_tokens for desc in descs), default=0),
         )

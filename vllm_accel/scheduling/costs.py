@@ -32,8 +32,11 @@ class Load(NamedTuple):
 
     @property
     def cell(self) -> tuple[int, int]:
-        """Loads within 2x in requests and 4x in context share their measurements."""
-        return self.requests.bit_length(), max(self.context, 128).bit_length() // 2
+        """Loads within 2x in requests and 4x in context share their measurements.
+
+        A server that is full at 64 requests often has 63, so those two share theirs.
+        """
+        return (self.requests - 1).bit_length(), max(self.context, 128).bit_length() // 2
 
 
 @dataclass

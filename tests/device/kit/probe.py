@@ -59,12 +59,12 @@ class Probe:
         }
 
     def probe_depths(self, *depths):
-        """Take each step's depth from `depths` in turn. With none, `method: auto` chooses again."""
-        from vllm_accel.scheduling.scheduler import DepthLookup
+        """Take each step's depth or tree size from `depths` in turn. With none, `auto` chooses."""
+        from vllm_accel.scheduling.policy import DepthPolicy
 
         if held := self.__dict__.pop("_probe_patch", None):
             held.stop()
         if depths:
             script = cycle(map(int, depths))
-            self._probe_patch = patch.object(DepthLookup, "__getitem__", lambda *_: next(script))
+            self._probe_patch = patch.object(DepthPolicy, "choose", lambda *_: next(script))
             self._probe_patch.start()

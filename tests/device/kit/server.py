@@ -41,6 +41,8 @@ class Server:
         self.device, self.log, self.model, self.limits = device, log, str(model), limits
         self.block_size = 128 if device.kind == "npu" else 64
         self.blocks = limits.cache_tokens // self.block_size
+        # Trees are on by default only there, and this size fits every batch that has trees.
+        self.tree_sizes = [15] if device.kind == "cuda" else []
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         fresh = {"Connection": "close"}  # the server may drop an idle one just as it is reused

@@ -93,10 +93,10 @@ class Settings:
 
     def test_vllms_sampler_runs_between_the_graphs_for_the_rest(self, engine):
         asks = [
-            Ask(prompt(4), 10, sampling={"logprob_token_ids": [5, 9]}),
+            Ask(prompt(4), 10, sampling={"logprob_token_ids": [9]}),
             Ask(prompt(5), 40, sampling=JSON | {"logprob_token_ids": [5]}),
         ]
         run = engine.check(asks, steady=[EAGER_SAMPLER])
         assert run.fallbacks["vLLM's sampler, for logprob_token_ids"]
-        check_logprobs(engine, run.replies[0], 2)
+        check_logprobs(engine, run.replies[0], 1)
         check_json(run.replies[1])

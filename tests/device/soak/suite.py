@@ -231,7 +231,13 @@ class Soak:
         reached |= {f"depth {d}": report["depths"].get(str(d)) for d in (0, server.limits.ceiling)}
         reached |= {f"{s} drafts": n["drafts"] for s, n in report["draft_sources"].items()}
         reached["round graphs"] = report["steps"].get("round")
+        reached |= {f"trees of {n}": report["trees"].get(str(n)) for n in server.tree_sizes}
         del report["round_costs"]
         note(server, f"{reached}\n{report}")
         check_none((name for name, count in reached.items() if not count), "paths were not reached")
         assert not any("eager" in modes for modes in report["steps"].values()), report["steps"]
+
+    def test_decode_steps_take_the_fast_path_with_any_settings(self, server, record):
+        report = server.call("accel_report")
+        others = sum(count for why, count in report["fallbacks"].items() if why != "prefill")
+        assert others <= 0.01 * report["steps"]["round"]["full"], report["fallbacks"]

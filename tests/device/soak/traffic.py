@@ -16,7 +16,7 @@ SAMPLINGS = (
     {"temperature": 1.0, "top_p": 0.6},
     {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
 )
-# The round graph takes these, so a wave of them alone has steady steps.
+# A wave of these alone uses the plainest sampler, and may have trees in every step.
 PLAIN = ("plain", "plain", "chat", "stop strings", "several", "leaves", "cached", "repeats")
 OTHERS = (
     *("schema", "logprobs", "penalties", "logit_bias", "min_p", "malformed", "gives up"),
@@ -191,6 +191,7 @@ class Traffic:
 
     def _every_depth(self):
         depths = [depth for depth in (0, 1, 2, 3, 5, 7) if depth <= self._limits.ceiling]
+        depths += self._server.tree_sizes
         self._random.shuffle(depths)
         return [depth for depth in depths for _ in range(self._random.randint(2, 6))]
 

@@ -54,6 +54,8 @@ def warm_up(worker: Worker) -> None:
     if runner.model_config.is_moe:
         _expert_tiles(runner)
     torch.accelerator.synchronize()
+    # Warm-up samples the widest and deepest batch, which serving may never need.
+    torch.accelerator.empty_cache()
 
 
 def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:

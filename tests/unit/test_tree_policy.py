@@ -1,0 +1,89 @@
+"""When the policy takes a tree, and what steps with a prompt do to its depth."""
+
+import random
+
+import pytest
+
+from tests.unit.test_depth_policy import GOOD, pad_round, table
+from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.scheduling.costs import CostModel, Load
+from vllm_accel.scheduling.policy import DepthPolicy
+from vllm_accel.scheduling.prompts import PromptRate
+from vllm_accel.scheduling.trees import TreeGain
+
+SIZES = (15, 31, 63)
+
+
+def settled_policy(tree_seconds=lambda requests, nodes: pad_round(requests, 7)):
+    trees = {n: [(rows, tree_seconds(rows, n)) for rows in (1, 2, 4)] for n in SIZES}
+    policy = DepthPolicy(7, table() | trees)
+    reached = [round(1000 * rate) for rate in (1, *GOOD, 0)]
+    policy.acceptance.observe({(7, n): reached[n] - reached[n + 1] for n in range(8)})
+    return policy
+
+
+def test_a_free_tree_is_taken_only_where_it_may_be_and_fits():
+    assert settled_policy().choose(Load(1, 256), trees=True) == 63
+    assert settled_policy().choose(Load(1, 256), trees=False) <= 7
+    assert settled_policy().choose(Load(5, 256), trees=True) <= 7
+
+
+def test_a_tree_that_costs_more_than_it_gains_is_not_taken():
+    policy = settled_policy(lambda requests, nodes: 1.5 * pad_round(requests, 7))
+    assert policy.choose(Load(1, 256), trees=True) <= 7
+
+
+def test_trees_that_gain_nothing_are_given_up_and_later_tried_again():
+    policy = settled_policy(lambda requests, nodes: 1.1 * pad_round(requests, 7))
+    choices = []
+    for _ in range(20_000):
+        choices.append(drafts := policy.choose(Load(1, 256), trees=True))
+        if drafts > 7:
+            policy.tree_gain.observe(drafts, 3, 3)
+    trees = [drafts > 7 for drafts in choices]
+    assert trees[0] and any(trees[1000:]) and sum(trees) < 0.01 * len(trees)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_gain_follows_what_was_measured_and_grows_with_the_size(seed):
+    rng, gain = random.Random(seed), TreeGain(7)
+    nodes, chance = rng.choice(SIZES), rng.random()
+    for _ in range(3000):
+        gain.fade()
+        gain.observe(nodes, 2 + (rng.random() < chance), 2)
+    assert gain.ratio(nodes) == pytest.approx(1 + chance / 2, abs=0.02)
+    assert 1 == gain.ratio(7) < gain.ratio(15) < gain.ratio(31) < gain.ratio(63)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_deeper_rounds_fall_on_prompts_more_often(seed):
+    rng, rate = random.Random(seed), PromptRate()
+    period, tokens = rng.randint(3, 10), rng.uniform(1, 4)
+    for step in range(2000):
+        rate.observe(step % period == 0, tokens)
+    assert rate.share(tokens) == pytest.approx(1 / period, rel=0.05)
+    assert rate.share(2 * tokens) == pytest.approx(2 / period, rel=0.05)
+    assert rate.share(100 * tokens) == 1
+
+
+def test_beside_a_prompt_only_a_round_bound_by_memory_costs_less():
+    costs = CostModel(table())
+    assert costs.saved_beside_a_prompt(1, 3) == pytest.approx(4.8e-3, rel=0.05)
+    assert costs.saved_beside_a_prompt(128, 7) < 0.2e-3
+
+
+def test_frequent_prompts_make_the_depth_shallower():
+    idle, busy = settled_policy(), settled_policy()
+    for _ in range(500):
+        busy.prompt_rate.observe(True, 2.0)
+    assert 0 < busy.choose(Load(32, 256)) < idle.choose(Load(32, 256))
+
+
+def test_a_full_batch_shares_its_measurements_with_one_request_fewer():
+    assert Load(64, 900).cell == Load(63, 900).cell != Load(65, 900).cell
+
+
+@pytest.mark.parametrize("nodes", [-1, 64, 1.5, "many", True])
+def test_a_wrong_tree_size_is_refused_by_name(nodes):
+    with pytest.raises(ValueError, match="tree_nodes"):
+        SpeculationOptions.parse({"tree_nodes": nodes}, None)
