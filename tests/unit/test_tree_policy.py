@@ -6,6 +6,7 @@ import pytest
 
 from tests.unit.test_depth_policy import GOOD, pad_round, table
 from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.errors import AccelError
 from vllm_accel.scheduling.costs import CostModel, Load
 from vllm_accel.scheduling.policy import DepthPolicy
 from vllm_accel.scheduling.prompts import PromptRate
@@ -85,5 +86,5 @@ def test_a_full_batch_shares_its_measurements_with_one_request_fewer():
 
 @pytest.mark.parametrize("nodes", [-1, 64, 1.5, "many", True])
 def test_a_wrong_tree_size_is_refused_by_name(nodes):
-    with pytest.raises(ValueError, match="tree_nodes"):
-        SpeculationOptions.parse({"tree_nodes": nodes}, None)
+    with pytest.raises(AccelError, match="tree_nodes"):
+        SpeculationOptions.parse({"tree_nodes": nodes}, {})

@@ -47,7 +47,9 @@ class SpeculationOptions:
     lookup_scope: Literal["request", "server"] = _option(SPECULATION, "request")
     fused_target: bool = _option(ADDITIONAL, True)
     # The most draft nodes for a request. None leaves it to the method and the device.
-    tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES)] | None = _option(SPECULATION, None)
+    tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES, strict=True)] | None = _option(
+        SPECULATION, None
+    )
 
     @classmethod
     def of(cls, config: "VllmConfig") -> "SpeculationOptions":
