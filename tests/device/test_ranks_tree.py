@@ -7,7 +7,7 @@ import pytest
 from tests.device.kit import checks
 from tests.device.kit.engine import Setup
 from tests.device.kit.rank_host import FEW_GRAPHS
-from tests.device.kit.rank_host import TensorParallelEngine as ENGINE  # noqa: F401, N814
+from tests.device.kit.rank_host import TensorParallelEngine as ENGINE  # noqa: F401
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
 
