@@ -112,7 +112,10 @@ OVERRIDES = {
     SaltScheduler: {"schedule": "throttle_prefills"},
     LeanLinearMethod: {"apply": "layer x bias"},
     TreeScheduler: {"schedule": "throttle_prefills"},
-    AutoDepthScheduler: {"update_from_output": "scheduler_output model_runner_output"},
+    AutoDepthScheduler: {
+        "schedule": "throttle_prefills",
+        "update_from_output": "scheduler_output model_runner_output",
+    },
     RoundOutput: {"get_output": "", "get_kv_connector_output": ""},
 }
 # These repeat some of the Eagle speculator's overrides.

@@ -29,6 +29,20 @@ def graph_support_ignoring(draft_layers: Set[str]) -> Iterator[None]:
         yield
 
 
+def split_attention_up_to(builders: Iterable[Any], tokens: int) -> None:
+    """Keep FlashAttention's fixed number of splits to batches that a full graph can take.
+
+    vLLM also fixes it for piecewise graphs, where attention runs eagerly. Each wider prompt then
+    takes a new scratch buffer, 512 MiB for 1,024 tokens of an 8B model, and the allocator keeps
+    them all. This can go when the builder is told which batches run in full graphs.
+    """
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+
+    for builder in builders:
+        if isinstance(builder, FlashAttentionMetadataBuilder) and builder.max_cudagraph_size:
+            builder.max_cudagraph_size = min(builder.max_cudagraph_size, tokens)
+
+
 class _CacheWritten(Exception):
     """Unwinds a forward pass. No flag can reach into a compiled model."""
 

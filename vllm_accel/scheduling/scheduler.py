@@ -95,11 +95,18 @@ class AutoDepthScheduler(TreeScheduler):
         self.max_tree_requests = 0  # until the worker has timed its trees
         self._last_steady_drafts: int | None = None
         self._last_output_time = 0.0
+        self._launched_a_prompt = False
         self.speedup = SpeedupTotals()
         speculative = self.vllm_config.speculative_config
         assert speculative is not None
         self._rare_acceptance = RareAcceptanceWarning(str(speculative.model))
         engine_core_compat.answer_speedup_calls()
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        step = super().schedule(throttle_prefills)
+        widest = max(step.num_scheduled_tokens.values(), default=0)
+        self._launched_a_prompt = bool(step.scheduled_new_reqs) or widest > self.num_spec_tokens + 1
+        return step
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -148,6 +155,9 @@ class AutoDepthScheduler(TreeScheduler):
         drafts = output.tree_nodes if isinstance(output, TreeOutput) else depth
         # A step that drafts trees but has none to verify costs what neither kind does.
         steady &= isinstance(output, TreeOutput) == isinstance(step, TreeStep)
+        # The engine launches the next step before it reads this output, and launching a prompt
+        # can take longer than a round. Deep rounds meet prompts more often, and would look slow.
+        steady &= not self._launched_a_prompt
         if steady and drafts == self._last_steady_drafts:
             load, costs = Load(len(contexts), self.mean_context), self.depth_policy.costs
             costs.observe(load, drafts, now - self._last_output_time)

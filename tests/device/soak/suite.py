@@ -239,5 +239,6 @@ class Soak:
 
     def test_decode_steps_take_the_fast_path_with_any_settings(self, server, record):
         report = server.call("accel_report")
-        others = sum(count for why, count in report["fallbacks"].items() if why != "prefill")
+        expected = ("prefill", "a request at the length limit")  # The soak sends many of those.
+        others = sum(count for why, count in report["fallbacks"].items() if why not in expected)
         assert others <= 0.01 * report["steps"]["round"]["full"], report["fallbacks"]

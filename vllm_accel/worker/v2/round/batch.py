@@ -86,8 +86,10 @@ class BatchPlanner:
         # it verifies, and one that drafts less deep makes a few drafts that go unused.
         query_lens = np.array([step.num_scheduled_tokens[req_id] for req_id in req_ids])
         query_len = max(int(query_lens.max()), step.num_spec_tokens_to_schedule + 1)
-        if query_lens.min() < query_len and not self._can_pad(num_computed, query_lens, query_len):
-            return "uneven or changing draft counts"
+        if query_lens.min() < query_len and (
+            why := self._cannot_pad(num_computed, query_lens, query_len)
+        ):
+            return why
         num_loras = parts.runner.count_loras(req_ids)
         shape = parts.target.smallest_chain(len(req_ids), query_len, num_loras)
         if shape is None:
@@ -122,20 +124,21 @@ class BatchPlanner:
             eager_sampler_reason=eager_sampler_reason,
         )
 
-    def _can_pad(self, num_computed: np.ndarray, query_lens: np.ndarray, query_len: int) -> bool:
-        """Whether the cache has room for tokens that the scheduler does not know of."""
-        config = self._parts.config
+    def _cannot_pad(
+        self, num_computed: np.ndarray, query_lens: np.ndarray, query_len: int
+    ) -> str | None:
+        """Why a round cannot take tokens that the scheduler does not know of, if it cannot."""
+        config, uneven = self._parts.config, "uneven or changing draft counts"
+        if num_computed.max() + query_len > config.model_config.max_model_len:
+            return "a request at the length limit"
         if config.parallel_config.data_parallel_size > 1:  # the ranks compare scheduled counts
-            return False
+            return uneven
         if config.model_config.is_hybrid:  # the last token chooses the recurrent state's block
             block_size = config.cache_config.mamba_block_size or config.cache_config.block_size
             last, padded = num_computed + query_lens - 1, num_computed + query_len - 1
             if (last // block_size != padded // block_size).any():
-                return False
-        return bool(
-            query_len - query_lens.min() <= config.num_lookahead_tokens
-            and num_computed.max() + query_len <= config.model_config.max_model_len
-        )
+                return uneven
+        return uneven if query_len - query_lens.min() > config.num_lookahead_tokens else None
 
     def _reason(
         self, shape: RoundShape, level: Sampling, logprobs: tuple[int, int] | None
