@@ -120,7 +120,7 @@ class BlockDrafter(nn.Module):
         return logits
 
     def draft_logits(self, tokens, hidden_states, rounds):
-        """For each round, the logits behind its drafts.
+        """[rounds, depth, vocab]: the logits behind each draft.
 
         A step that lowers the depth drafts a longer block than the next one verifies.
         """
@@ -137,4 +137,4 @@ class BlockDrafter(nn.Module):
             ]
             losses = [(rows.amax(1) - rows[range(len(drafts)), drafts]).max() for rows in blocks]
             logits.append(blocks[losses.index(min(losses))])
-        return logits
+        return nn.utils.rnn.pad_sequence(logits, batch_first=True)

@@ -41,6 +41,7 @@ _EXPANDED_WIDTH = 4 * HEAD_SIZE + ROTARY_SIZE
 
 @dataclass
 class LatentMetadata(NpuMetadata):
+    mask: Tensor  # always causal
     _passes: dict[int, list[tuple[Pass, Tensor]]] = field(default_factory=dict)
 
     @cached_property

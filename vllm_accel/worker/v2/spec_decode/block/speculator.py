@@ -76,11 +76,11 @@ class AccelDFlashSpeculator(DFlashSpeculator):
     def _at_depth(self, depth: int) -> Iterator[None]:
         """Draft a block no longer than `depth`, if that has graphs. A wide batch pays by token."""
         before = self._layouts[self.num_speculative_steps]
-        vars(self).update(self._layouts.get(depth, before))
+        self.__dict__.update(self._layouts.get(depth, before))
         try:
             yield
         finally:
-            vars(self).update(before)
+            self.__dict__.update(before)
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)

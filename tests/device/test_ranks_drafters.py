@@ -1,0 +1,40 @@
+"""Two tensor-parallel ranks must make the same drafts: with DSpark, and from earlier replies."""
+
+from unittest.mock import patch
+
+import pytest
+
+from tests.device.kit import block_scenarios, checks, lean
+from tests.device.kit.block_drafters import DEPTH
+from tests.device.kit.engine import Setup
+from tests.device.kit.rank_host import FEW_GRAPHS, TensorParallelEngine
+from tests.device.kit.records import Ask, prompt
+from tests.device.kit.targets import Recipe
+
+pytestmark = [pytest.mark.extended, pytest.mark.devices(2)]
+ENGINE = TensorParallelEngine
+SETUP = Setup(
+    Recipe("qwen3", "dspark"),
+    DEPTH,
+    FEW_GRAPHS | {"tensor_parallel_size": 2},
+    speculation={"lean_drafter": True, "lookup": True, "lookup_scope": "server"},
+    mixed=block_scenarios.MIXED,
+)
+
+
+def test_each_rank_scores_its_own_rows_of_the_lean_lm_head(engine):
+    # A rank rounds its own part of a layer, which the reference does not follow.
+    with patch.object(checks, "TIE_MARGIN", 1.0 if engine.device.kind == "cuda" else 0.15):
+        run = engine.check([Ask(prompt(14), 12), Ask(prompt(19), 8, start=2)], lean.head_only)
+    assert run.acceptance > 0.2
+
+
+def test_an_earlier_reply_overrules_the_drafter_only_for_its_own_cache_salt(engine):
+    def whole_rounds(salt):
+        ask = Ask(prompt(11), 20, sampling={"frequency_penalty": 2.0}, cache_salt=salt)
+        with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
+            return sum(round_.accepted == DEPTH for round_ in engine.check([ask]).rounds)
+
+    first = whole_rounds("one")
+    assert whole_rounds("one") >= first + 2
+    assert whole_rounds("another") == first
