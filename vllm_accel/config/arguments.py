@@ -27,6 +27,8 @@ MAX_DEPTH = 16
 REPLACED_SPECULATORS = (
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.dspark.speculator.DSparkSpeculator",
 )
 COMPILATION = "--compilation-config"
 _SIZE_LISTS = (
@@ -102,8 +104,9 @@ def check_depth(config: VllmConfig) -> None:
     speculation = config.speculative_config
     if speculation is None:
         return
-    replaced = speculation.speculator_config.speculator_class in REPLACED_SPECULATORS
-    if replaced and config.num_speculative_tokens > MAX_DEPTH:
+    kind = speculation.speculator_config
+    unrolled = kind.speculator_class in REPLACED_SPECULATORS and not kind.parallel_drafting
+    if unrolled and config.num_speculative_tokens > MAX_DEPTH:
         raise AccelError(
             f"num_speculative_tokens is {config.num_speculative_tokens}, and an EAGLE or MTP head "
             f"drafts at most {MAX_DEPTH}. Set it to {MAX_DEPTH} or less."

@@ -10,7 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm_accel.compat.front_end import SpeculatorsSettings
 from vllm_accel.config.capacity import estimate_capacity, has_delta_net
 from vllm_accel.config.checkpoints import declares_mtp, recognise_head, trained_block
-from vllm_accel.config.default import lacks_mtp_tensors, target_weights
+from vllm_accel.config.default import bundles_mtp, lacks_mtp_tensors, target_weights
 from vllm_accel.config.lookup import (
     LOOKUP,
     check_scope,
@@ -46,7 +46,8 @@ def resolve_speculation(
     settings = with_ngram_as_lookup(given_settings(args))
     if settings and not any(settings.get(key) for key in ("method", "model", "subfolder")):
         settings["method"] = "auto"
-    if not settings and target.runner_type == "generate" and not declares_mtp(target):
+    # A checkpoint that would draft by default has had a line of its own.
+    if not settings and target.runner_type == "generate" and not bundles_mtp(target):
         offer_lookup()
     if settings.get("method") == "none" or not settings:
         return None, SpeculationOptions.parse({}, args.additional_config)

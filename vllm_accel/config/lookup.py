@@ -34,8 +34,8 @@ class LookupConfig(SpeculatorConfig):
 
 def offer_lookup() -> None:
     logger.info(
-        "vllm_accel: speculation is off. With no drafter, %s "
-        """'{"method": "auto"}' drafts from each request's own text.""",
+        """vllm_accel: speculation is off. %s '{"method": "auto"}' turns it on. With no drafter, """
+        "that drafts from each request's own text.",
         SPECULATION,
     )
 
