@@ -56,6 +56,8 @@ def new_builder(num_blocks, block_size=BLOCK, hybrid=False):
     config = SimpleNamespace(
         cache_config=SimpleNamespace(num_gpu_blocks=num_blocks, block_size=block_size),
         model_config=SimpleNamespace(is_hybrid=hybrid),
+        speculative_config=None,
+        compilation_config=SimpleNamespace(static_forward_context={}),
     )
     return NpuMetadataBuilder(spec, ["layer"], config, torch.device("npu"))
 
