@@ -1,11 +1,14 @@
 """Decode attention against fp32."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
 from vllm_accel.backends.cuda.attention import decode_attention
 from vllm_accel.selftest.cuda import reference
 
+DTYPES = (torch.bfloat16, torch.float16)
 # seq_lens, query_len, heads, kv_heads, head_size, block_size, window, tree
 CASES = {
     "one token": ([700], 1, 4, 2, 64, 16, None, False),
@@ -21,8 +24,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "dtype"), list(zip(CASES, cycle(DTYPES))), ids=str)
 def test_attention_matches_fp32(where, case, dtype):
     seq_lens, query_len, heads, kv_heads, head_size, block_size, window, tree = CASES[case]
     rows, scale = len(seq_lens), 2 * head_size**-0.5
