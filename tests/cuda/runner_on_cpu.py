@@ -15,6 +15,7 @@ import torch
 
 for library in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
     sys.modules[f"vllm.{library}"] = ModuleType(library)
+sys.modules["vllm.compilation.backends"] = mock.Mock()  # Its passes need those libraries.
 for op in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
     setattr(torch.ops._C, f"cutlass_{op}", lambda capability: False)
 torch.ops._C.silu_and_mul = None
@@ -58,7 +59,7 @@ from tests.device.kit.targets import Recipe
 from vllm_accel.backends import timing
 from vllm_accel.simulator import triton_interpreter
 from vllm_accel.worker.v2 import model_runner
-from vllm_accel.worker.v2.fused_target import dense_model
+from vllm_accel.worker.v2.fused_target import dense_model, shapes
 from vllm_accel.worker.v2.fused_target.target import FusedTarget
 
 
@@ -101,6 +102,7 @@ def captured(runner):
     cache = layer.kv_cache
     with (
         mock.patch.object(timing, "time_from_graphs", side_effect=[(2, 1), (1, 2)]),
+        mock.patch.object(shapes, "_ROWS", (1,)),  # so that each shape has its own trial
         mock.patch.object(model_runner, "engine_fallback_reason", lambda *_: "not under test"),
         mock.patch.object(fused, "forward", wraps=fused.forward) as forward,
     ):

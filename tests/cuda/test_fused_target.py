@@ -6,8 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-pytestmark = pytest.mark.extended
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="tests/device does this on the GPU"),
+]
 
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",

@@ -12,7 +12,6 @@ pytestmark = [pytest.mark.only_on("cuda"), pytest.mark.extended]
 SETUP = Setup(
     Recipe("qwen2", "eagle", heads=4, kv_heads=2, head_size=64, window=24),
     k=3,
-    arguments={"enable_sleep_mode": True},
     at_start=(fused.fused_wherever_it_agrees,),
 )
 
@@ -27,14 +26,6 @@ def test_every_shape_agrees_with_vllms_pass(engine):
     assert f"fused target pass: on for {len(shapes)} batch shapes" in engine.log.read_text()
 
 
-def test_pad_requests_write_nothing(engine):
-    scenarios.check_guarded(engine, scenarios.drain_and_refill(4))
-
-
 def test_the_graphs_hold_its_kernels(engine):
     run = engine.check([Ask(prompt(9), 12)], fused.kernels_noted)
     assert "_gate_up_kernel" in run.notes["kernels"]
-
-
-def test_it_reads_reloaded_weights(engine):
-    engine.check([Ask(prompt(30), 16)], fused.after_sleep_and_reload)

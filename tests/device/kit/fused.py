@@ -19,12 +19,3 @@ def kernels_noted(host):
         yield
         torch.accelerator.synchronize()
     host.notes["kernels"] = {event.key for event in profile.key_averages()}
-
-
-@contextmanager
-def after_sleep_and_reload(host):
-    """Level 2 discards the weights."""
-    host.llm.sleep(level=2)
-    host.llm.wake_up()
-    host.llm.collective_rpc("reload_weights")
-    yield

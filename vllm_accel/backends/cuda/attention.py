@@ -34,8 +34,8 @@ def choose_tile(queries: int, groups: int, head_size: int, gpu: hardware.Gpu) ->
     block = min(max(triton.next_power_of_2(queries), 16), 64)
     if 4 * groups * triton.cdiv(queries, block) <= gpu.multiprocessors:
         tile = Tile(block, keys=128, min_steps=1, resident=1, stages=5)
-    elif block == 16:
-        tile = Tile(block, keys=64, min_steps=1, resident=4, stages=3)
+    elif block < 64:
+        tile = Tile(block, keys=128, min_steps=1, resident=64 // block, stages=3)
     else:
         tile = Tile(block, keys=64, min_steps=2, resident=2, stages=5)
     # Five stages hold two steps' keys and values, and the queries and scores need room too.

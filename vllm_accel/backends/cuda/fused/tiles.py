@@ -62,7 +62,7 @@ def _for_few_outputs(tokens: int, rows: int, inputs: int) -> Tile:
         stages = 4 if inputs < 2048 else 6 if rows == 16 else 5
         return Tile(tokens, rows, 512 if long else 256, stages, lanes=4)
     if tokens == 16 and long:
-        return Tile(tokens, rows, 512, 4, lanes=4 if rows == 16 else 1)
+        return Tile(tokens, rows, 512, 5, lanes=4) if rows == 16 else Tile(tokens, rows, 512, 4)
     if rows == 16 and inputs < 1024:
         return Tile(tokens, rows, 64, 10)
     return Tile(tokens, rows, 128, 8 if inputs > 4096 else 6)

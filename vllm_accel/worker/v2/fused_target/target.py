@@ -16,9 +16,8 @@ from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.logger import logger
 from vllm_accel.observability import startup
 from vllm_accel.worker.v2.fused_target.dense_model import NotCovered, read_model
+from vllm_accel.worker.v2.fused_target.shapes import Shape, group_shapes
 from vllm_accel.worker.v2.fused_target.trial import Trial, Verdict
-
-Shape = tuple[int, int]  # rows, and tokens of each row
 
 
 class FusedTarget:
@@ -32,7 +31,7 @@ class FusedTarget:
         self.verdicts: dict[Shape, Verdict] = {}
 
     def choose(self, shapes: Iterable[Shape]) -> None:
-        """Try both passes on each shape. Call it before capture, once the KV cache exists."""
+        """Compare the two passes. Call it before capture, once the KV cache exists."""
         try:
             self._build()
         except NotCovered as reason:
@@ -51,10 +50,10 @@ class FusedTarget:
                 with trial.batch(rows, query_len) as inputs:
                     batches.append(self._batch(query_len, inputs))
             self._pass.compile(batches)
-            for rows, query_len in taken:
+            for (rows, query_len), group in group_shapes(taken).items():
                 verdict = trial.compare(rows, query_len, partial(self.forward, query_len))
                 logger.debug("vllm_accel: fused pass of %d x %d: %s", rows, query_len, verdict)
-                self.verdicts[rows, query_len] = verdict
+                self.verdicts |= dict.fromkeys(group, verdict)
         logger.info(
             "vllm_accel: compiling and trying the fused target pass took %.1f s",
             time.perf_counter() - start,
@@ -97,6 +96,7 @@ class FusedTarget:
         return DecodeBatch(embeddings, positions, seq_lens, query_len, caches, ancestors)
 
     def report(self) -> list[dict[str, Any]]:
+        """Each shape, with the figures of the one that was tried for its group."""
         return [
             {"requests": rows, "query_len": query_len, "used": verdict.wins, **verdict._asdict()}
             for (rows, query_len), verdict in self.verdicts.items()
@@ -119,4 +119,7 @@ class FusedTarget:
 
 
 def _listed(shapes: list[Shape]) -> str:
-    return ", ".join(f"{rows}x{query_len}" for rows, query_len in shapes) + " (requests x tokens)"
+    return (
+        ", ".join(f"{rows}x{query_len}" for rows, query_len in sorted(shapes))
+        + " (requests x tokens)"
+    )
