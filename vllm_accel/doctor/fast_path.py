@@ -2,7 +2,6 @@
 
 from vllm.config import VllmConfig
 
-from vllm_accel.config.arguments import REPLACED_SPECULATORS
 from vllm_accel.config.fast_path import excluded_settings
 from vllm_accel.doctor.report import Check, Plan
 
@@ -17,8 +16,7 @@ def check_fast_path(config: VllmConfig, plan: Plan) -> Check:
         "watermarking": config.watermark_config is not None,
     }
     if speculation is not None:
-        speculator = str(speculation.speculator_config.speculator_class)
-        ours = speculator in REPLACED_SPECULATORS or speculator.startswith("vllm_accel.")
+        ours = _is_ours(str(speculation.speculator_config.speculator_class))
         expected |= {
             f"the speculative method {speculation.method}": not ours,
             "an eager drafter": speculation.enforce_eager and bool(plan.decode_requests),
@@ -32,3 +30,11 @@ def check_fast_path(config: VllmConfig, plan: Plan) -> Check:
         return Check("fast path", "warning", message)
     message = "No setting rules it out. The model and its attention backend are judged at start-up."
     return Check("fast path", "ok", message)
+
+
+def _is_ours(speculator: str) -> bool:
+    # This imports vLLM's model runner, which a command line with no drafter does not need.
+    from vllm_accel.worker.v2.spec_decode.replacements import REPLACEMENTS
+
+    replaced = {f"{stock.__module__}.{stock.__name__}" for stock in REPLACEMENTS}
+    return speculator in replaced or speculator.startswith("vllm_accel.")

@@ -12,6 +12,7 @@ from vllm_accel.worker.v2.spec_decode.lookup.copying import Copier
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
 from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
 from vllm_accel.worker.v2.spec_decode.lookup.search import new_keys, search
+from vllm_accel.worker.v2.spec_decode.lookup.store import ReplyStore
 
 _AVOID = 'set "lookup": false in --speculative-config'
 _VOCAB, _LENGTH, _K = 5000, 1500, 3
@@ -64,3 +65,20 @@ def alone(device: torch.device) -> None:
     (step, history), keys = _repeating(device), new_keys(3, _K, device)
     Copier(Chooser(3, _K, device), _K)(step, history, keys, search(step, history, keys))
     expect_equal(step.drafts[0], [1028, 1029, 1030])
+
+
+@check("server-wide lookup", 'leave "lookup_scope" out of --speculative-config')
+def earlier_replies(device: torch.device) -> None:
+    """Requests 1 and 2 end in a part of request 0's reply. Only the first has the same salt."""
+    tokens = torch.arange(3 * 128, dtype=torch.int32).view(3, -1)
+    tokens[1:, 92:100] = tokens[0, 70:78]
+    history = History(tokens.to(device), ints([100] * 3, device), _VOCAB)
+    store, keys = ReplyStore(history, capacity=1024), new_keys(3, _K, device)
+    for request, salt in enumerate((b"one", b"one", b"other")):
+        store.add_request(request, salt)
+    store.keep_reply(0, prompt_len=10)
+    counts = ints([1, 1], device), ints([0, 0], device)
+    drafts = ints([[4000] * _K] * 2, device, torch.int64)
+    step = Drafted(ints([1, 2], device, torch.int64), *counts, drafts, _K)
+    store.recall(step, keys, search(step, history, keys), Chooser(3, _K, device))
+    expect_equal(drafts, [[78, 79, 80], [4000] * _K])
