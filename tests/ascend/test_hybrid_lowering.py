@@ -2,15 +2,24 @@
 
 import pytest
 import torch
+import torch_npu
 from vllm.model_executor.layers.mamba.ops.scatter_states import _scatter_states_kernel
 
 from tests.ascend.test_lowering import assert_all_lower, recording
 from tests.ascend.toolchain import lower
 from tests.npu.moves import Moves
 from tests.npu.recurrent import Row, recurrent_layer
+from vllm_accel.backends.npu.kernels import recurrent
 from vllm_accel.backends.npu.kernels.delta_net import TILES
 
 PREFILL = {name.partition(":")[2] for name in TILES}
+
+
+@pytest.fixture(autouse=True)
+def no_recurrent_operator(monkeypatch):
+    """Launches are only recorded here, so it would get arguments that no kernel wrote."""
+    monkeypatch.setattr(recurrent, "_operator_fault", lambda *_: None)
+    monkeypatch.setattr(torch_npu, "npu_recurrent_gated_delta_rule", lambda q, k, v, *_, **__: v)
 
 
 @pytest.mark.parametrize(

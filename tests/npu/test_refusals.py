@@ -168,11 +168,6 @@ CASES = [
     ),
     ("more ranks than devices", "64 ranks", {"tensor_parallel_size": 2, "data_parallel_size": 32}),
     ("LoRA on experts or vision towers", "--enable-lora", qwen3_moe() | {"enable_lora": True}),
-    (
-        "LoRA on a second stream",
-        "DUAL_STREAM=1",
-        {"enable_lora": True, "env": {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}},
-    ),
     ("sleep mode", "--enable-sleep-mode", {"enable_sleep_mode": True}),
     ("connectors", "--kv-offloading-size", {"kv_offloading_size": 1}),
     ("weight offloading", "--cpu-offload-gb", {"cpu_offload_gb": 1}),

@@ -209,11 +209,6 @@ REFUSALS = (
         "Merge the adapter into the weights.",
     ),
     Refusal(
-        "LoRA on a second stream",
-        lambda c: _variables(VLLM_LORA_ENABLE_DUAL_STREAM="1") if c.lora_config else "",
-        "Unset it.",
-    ),
-    Refusal(
         "sleep mode",
         lambda c: flags(
             enable_sleep_mode=c.model_config.enable_sleep_mode,
