@@ -34,6 +34,7 @@ class NpuBackend(DeviceBackend):
         no_streams_signs=("207008", "207005", "lloc sq cq fail"),  # the last two on older drivers
         no_memory_signs=("207001",),
         known_to_vllm=False,
+        small_kernel_buffer=True,
     )
 
     def __init__(self) -> None:

@@ -55,9 +55,7 @@ def _grown(device: torch.device) -> tuple[TreeStorage, Tensor]:
 
     branches = ints([[[0, 0], [0, 99]]], device), ints([[0, 48]], device)
     kernels.add_branches_kernel[1, _DEPTH](*pool, *branches, _DEPTH, 2, _HALF, num_warps=1)
-    kernels.select_kernel[(1,)](
-        storage.nodes, storage.ancestors, request, *pool, _DEPTH, _HALF, _DEPTH * 2 * _HALF
-    )
+    kernels.select_trees(storage, request, pool, _DEPTH, len(_TOKENS) - 1)
     return storage, chains
 
 

@@ -30,6 +30,7 @@ class TreeDrafter:
         self._layers = layers_named(speculator.vllm_config, speculator.attention_layer_names())
         rows, depth = max(shape.rows for shape in shapes), speculator.num_speculative_steps
         nodes, steps = max(shape.num_drafts for shape in shapes), triton.next_power_of_2(depth)
+        self._most_drafts = nodes
         self._half = max(min(triton.next_power_of_2(nodes), _MAX_LEVEL_NODES), steps)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -63,10 +64,8 @@ class TreeDrafter:
             kernels.add_branches_kernel[rows, depth](
                 *self._pool, *branches, depth, branches.scores.shape[1], self._half, num_warps=1
             )
-        kernels.select_kernel[(rows,)](
-            *(self._storage.nodes, self._storage.ancestors, speculator.idx_mapping, *self._pool),
-            *(depth, self._half, triton.next_power_of_2(depth * 2 * self._half)),
-        )
+        idx_mapping = speculator.idx_mapping[:rows]
+        kernels.select_trees(self._storage, idx_mapping, self._pool, depth, self._most_drafts)
         return chain
 
     def _grow(

@@ -5,10 +5,22 @@ best first but with the greedy chain's at 0. Place j of the second half belongs 
 j. A node's score is the log-probability of its whole path, and its parent is a place one level up.
 """
 
+from collections.abc import Sequence
+
+import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
-from vllm_accel.worker.v2.tree.storage import DEPTH, FIELDS, FROM_DRAFTER, NODES, PARENT, TOKEN
+from vllm_accel.backends.base import current_backend
+from vllm_accel.worker.v2.tree.storage import (
+    DEPTH,
+    FIELDS,
+    FROM_DRAFTER,
+    NODES,
+    PARENT,
+    TOKEN,
+    TreeStorage,
+)
 
 _PAD_SLOT = tl.constexpr(PAD_SLOT_ID)
 # A span's next token is taken to be right with probability 1 - exp(-points / _POINTS_SCALE).
@@ -179,3 +191,67 @@ def select_kernel(  # type: ignore[no-untyped-def]
             ancestors |= one << node.to(tl.int64)
             node = tl.sum(tl.where(node[:, None] == nodes[None, :], parents[None, :], 0), axis=1)
         tl.store(ancestors_ptr + req_idx * NODES + nodes, ancestors)
+
+
+@triton.jit(do_not_specialize=["draft_depth"])
+def select_in_turn_kernel(  # type: ignore[no-untyped-def]
+    nodes_ptr,
+    ancestors_ptr,
+    idx_mapping_ptr,
+    tokens_ptr,
+    parents_ptr,
+    scores_ptr,
+    draft_depth,
+    HALF: tl.constexpr,
+    POOL: tl.constexpr,
+    NUM_DRAFTS: tl.constexpr,  # later nodes are left missing
+):
+    """What `select_kernel` does, one node at a time. Its matrices overflow a small buffer."""
+    row = tl.program_id(0)
+    req_idx = tl.load(idx_mapping_ptr + row)
+    if req_idx >= 0:
+        size = draft_depth * 2 * HALF
+        ids, pool = tl.arange(0, POOL), row * size
+        keys = _order_keys(tl.load(scores_ptr + pool + ids, mask=ids < size, other=0.0), ids, HALF)
+        keys = tl.where((ids < size) & (keys > -1e29), keys, float("-inf"))
+        nodes = tl.arange(0, NODES)
+        chosen, parents = tl.zeros([NODES], tl.int32) - 1, tl.zeros([NODES], tl.int32)
+        ancestors = (tl.zeros([NODES], tl.int64) + 1) << nodes.to(tl.int64) | 1
+        for node in range(1, NUM_DRAFTS + 1):
+            best = tl.max(keys, axis=0)
+            next_id = tl.where(best > -1e29, tl.min(tl.where(keys == best, ids, POOL), axis=0), -1)
+            above = (tl.maximum(next_id, 0) // (2 * HALF) - 1) * 2 * HALF  # negative for the root
+            above += tl.where(above < 0, 0, tl.load(parents_ptr + pool + tl.maximum(next_id, 0)))
+            parent = tl.sum(tl.where(chosen == above, nodes, 0), axis=0)
+            inherited = tl.sum(tl.where(nodes == parent, ancestors, 0), axis=0)
+            keys = tl.where(ids == next_id, float("-inf"), keys)
+            chosen = tl.where(nodes == node, next_id, chosen)
+            parents = tl.where(nodes == node, parent, parents)
+            ancestors = tl.where(nodes == node, ancestors | inherited, ancestors)
+
+        at, table_ptr = tl.maximum(chosen, 0), nodes_ptr + req_idx * FIELDS * NODES + nodes
+        tokens = tl.where(chosen >= 0, tl.load(tokens_ptr + pool + at), -1)
+        level, place = at // (2 * HALF), at % (2 * HALF)
+        tl.store(table_ptr + TOKEN * NODES, tokens)
+        tl.store(table_ptr + PARENT * NODES, parents)
+        tl.store(table_ptr + DEPTH * NODES, tl.where(nodes > 0, level + 1, 0))
+        from_drafter = tl.where(place >= HALF, place - HALF, draft_depth)
+        tl.store(table_ptr + FROM_DRAFTER * NODES, from_drafter)
+        tl.store(ancestors_ptr + req_idx * NODES + nodes, ancestors)
+
+
+def select_trees(
+    storage: TreeStorage,
+    idx_mapping: torch.Tensor,
+    pool: Sequence[torch.Tensor],
+    depth: int,
+    num_drafts: int,
+) -> None:
+    """Store at least the best `num_drafts` nodes of each row's pool as its request's tree."""
+    width = pool[0].shape[2]
+    tensors = (storage.nodes, storage.ancestors, idx_mapping, *pool)
+    sizes = (depth, width // 2, triton.next_power_of_2(depth * width))
+    if current_backend().capabilities.small_kernel_buffer:
+        select_in_turn_kernel[(len(idx_mapping),)](*tensors, *sizes, num_drafts)
+    else:
+        select_kernel[(len(idx_mapping),)](*tensors, *sizes)
