@@ -22,6 +22,9 @@ TRUST = 6
 # Real requests only add to the table's time. A round this far below it shows that something
 # else used the device at start-up, and the table is then no guide at that load.
 STALE_TABLE_RATIO = 0.9
+# A round that the device ends sooner than this may be waiting for the host. Its remainder is then
+# idle time, which a deeper round would fill, and it is as noisy as the host is.
+SHORT_ROUND, SHORT_ROUND_WINDOW = 3e-3, 15
 # Stands for a round that the table knows nothing of. Live rounds then supply the whole cost.
 NO_TIME = 1e-6
 
@@ -75,6 +78,10 @@ class _Cell:
                 del self.remainders[other]
 
 
+def _is_short(table_seconds: float) -> bool:
+    return NO_TIME < table_seconds < SHORT_ROUND
+
+
 def without_noise(table: CostTable) -> CostTable:
     """Noise only adds time, so no round costs more than a wider or deeper one was seen to."""
     points = [(depth, size, cost) for depth, row in table.items() for size, cost in row]
@@ -104,11 +111,22 @@ class CostModel:
     def seconds_by_depth(self, load: Load) -> dict[int, float]:
         """The time of a round, for each depth that `load` can have."""
         cell = self._cells.get(load.cell) or _Cell()
-        return {
-            depth: max(base + load.requests * cell.remainder(depth), NO_TIME)
+        bases = {
+            depth: base
             for depth in self._table
             if (base := self._base(cell, load.requests, depth)) is not None
         }
+        seconds = {d: base + load.requests * cell.remainder(d) for d, base in bases.items()}
+        short = {depth for depth, base in bases.items() if _is_short(base)}
+        if measured := short & cell.remainders.keys():
+            for depth in short - measured:
+                nearest = min((abs(other - depth), other) for other in measured)[1]
+                if depth > nearest:
+                    seconds[depth] = max(bases[depth], seconds[nearest])
+                else:  # Little of the host's work follows the depth, except a grammar's masks.
+                    same_host_work = seconds[nearest] - bases[nearest] + bases[depth]
+                    seconds[depth] = (seconds[depth] + same_host_work) / 2
+        return {depth: max(time, NO_TIME) for depth, time in seconds.items()}
 
     def saved_beside_a_prompt(self, requests: int, depth: int) -> float:
         """How much less a round costs in a step with a prompt, which is bound by compute.
@@ -128,7 +146,7 @@ class CostModel:
         if cell.window_depth != depth:
             cell.window_depth, cell.window = depth, []
         cell.window.append((seconds - base) / load.requests)
-        if len(cell.window) < WINDOW:
+        if len(cell.window) < (SHORT_ROUND_WINDOW if _is_short(base) else WINDOW):
             return
         remainder, cell.window = median(cell.window), []
         if base + remainder * load.requests < STALE_TABLE_RATIO * base:

@@ -15,6 +15,8 @@ from vllm_accel.scheduling.trees import TreeGain
 MARGIN, UNCERTAINTY = 0.01, 0.15
 # A depth is kept for this many steps, enough to measure it, unless it is clearly wrong.
 DWELL_STEPS, CLEAR_GAIN = 12, 0.15
+# A small model's steps wait for the host, so the rates are not worked out in every one.
+RATES_STEPS = 4
 # Depth 0 learns nothing about acceptance, so now and then this many requests draft once.
 PROBE_DRAFTS = 16
 # Probes may cost this share of the time.
@@ -32,15 +34,20 @@ class DepthPolicy:
         self.costs = CostModel(table)
         self.depth: int | None = None  # the settled depth; a probe does not change it
         self.has_trials = False  # if so, it needs neither verified drafts nor probes
-        self._steps_held = 0
+        self._last_rates: dict[int, float] = {}
+        self._last_case: object = None
+        self._steps = self._steps_held = 0
         self._steps_since_probe = 0
         self._probe_drafts_left = 0
 
     def choose(self, load: Load, trees: bool = False) -> int:
         """The number of drafts to make for the next step."""
         self.tree_gain.fade()
-        rates = self._rates(load, trees)
-        if not rates:
+        self._steps += 1
+        case = (load.requests, trees, self.costs, self._steps // RATES_STEPS)
+        if case != self._last_case:
+            self._last_case, self._last_rates = case, self._rates(load, trees)
+        if not (rates := self._last_rates):
             return 0  # a batch beyond every graph
         best = max(rates, key=rates.__getitem__)
 
