@@ -164,10 +164,8 @@ def test_sizes_that_fit_no_decode_batch_are_named(examine):
 def test_the_limit_on_k_is_for_the_speculators_that_we_replace():
     from vllm_accel.config.arguments import REPLACED_SPECULATORS
     from vllm_accel.worker.v2.spec_decode.replacements import REPLACEMENTS
-    from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 
-    unrolled = {stock for stock, ours in REPLACEMENTS.items() if issubclass(ours, AccelSpeculator)}
-    assert {f"{c.__module__}.{c.__name__}" for c in unrolled} == set(REPLACED_SPECULATORS)
+    assert {f"{c.__module__}.{c.__name__}" for c in REPLACEMENTS} == set(REPLACED_SPECULATORS)
 
 
 def test_variables_are_checked_without_a_model(monkeypatch):

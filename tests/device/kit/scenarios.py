@@ -14,7 +14,6 @@ from tests.device.kit.sampled_drafts import check_sampled_drafts
 
 ENDLESS = 200  # tokens, for a request that is ended by its client
 MAX_EAGER_LAUNCHES = 8
-TWO_PASSES = checks.PIECEWISE | {"draft_prefill": "eager"}
 SETTINGS = (
     {"temperature": 0.6},
     {"temperature": 1.2, "top_k": 4},
@@ -136,7 +135,8 @@ class Speculation(Decoding):
         """Prompts of one chunk and of two join a decoding request."""
         asks = [Ask(prompt(4), 14), Ask(prompt(9), 6, start=2), Ask(prompt(40), 6, start=3)]
         during = (conditions.two_pass_prompts, partial(conditions.chunks_of, 32))
-        with patch.object(engine, "setup", replace(engine.setup, mixed=TWO_PASSES)):
+        two_passes = engine.setup.mixed | {"draft_prefill": "eager"}
+        with patch.object(engine, "setup", replace(engine.setup, mixed=two_passes)):
             run = engine.check(asks, *during)
         assert sum(step.paths.get("draft_prefill") == "eager" for step in run.steps) >= 3
 
