@@ -2,8 +2,6 @@
 
 import os
 
-from vllm_accel.config.options import OUR_KEYS
-
 _GRAPHS = 'Graphs are on by default. To choose them, use "cudagraph_mode" in --compilation-config'
 _SCHEDULER = "Remove it: vLLM's own scheduler is used, with flags such as --max-num-batched-tokens"
 _REPLACEMENTS = {
@@ -33,7 +31,10 @@ def ignored_variables() -> list[str]:
 
 def ignored_keys(additional_config: object) -> list[str]:
     """A message for each key of --additional-config that nothing will read."""
+    # Not at the top, since `doctor` must start even if vLLM and pydantic are missing.
     from vllm.platforms import current_platform
+
+    from vllm_accel.config.options import OUR_KEYS
 
     if not isinstance(additional_config, dict):  # which `check_arguments` refuses
         return []

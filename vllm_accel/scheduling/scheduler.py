@@ -125,14 +125,14 @@ class AutoDepthScheduler(TreeScheduler):
         drafts, policy = step.scheduled_spec_decode_tokens, self.depth_policy
         if isinstance(output, OutputWithTrials):
             policy.observe_trials(output.tried, output.accepted, TRIAL_STEPS)
-        if policy.has_trials:
-            return
         accepted = [len(tokens) - 1 for tokens in output.sampled_token_ids]
         if isinstance(output, TreeOutput):
             rows = len(accepted)
             chain_tokens = rows + sum(output.chain_accepted)
             policy.tree_gain.observe(output.tree_nodes, rows + sum(accepted), chain_tokens)
             accepted = output.chain_accepted
+        if policy.has_trials:
+            return
         results = Counter(
             (len(drafts[req_id]), count)
             for req_id, count in zip(output.req_ids, accepted, strict=True)

@@ -6,14 +6,11 @@ from vllm.triton_utils import triton
 from vllm_accel.backends.base import TreeMask
 from vllm_accel.worker.v2.shape import RoundShape
 from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
-from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 from vllm_accel.worker.v2.tree import kernels
 from vllm_accel.worker.v2.tree.attention import attending_by, layers_named
-from vllm_accel.worker.v2.tree.storage import NODES, TreeStorage
-
-# The most nodes that the drafter adds to one level.
-_MAX_LEVEL_NODES = 16
+from vllm_accel.worker.v2.tree.pool import NodePool
+from vllm_accel.worker.v2.tree.storage import NODES
 
 
 def level_width(shape: RoundShape) -> int:
@@ -22,32 +19,23 @@ def level_width(shape: RoundShape) -> int:
     return min(wanted, int(NODES) // max(shape.draft_depth - 1, 1))
 
 
-class TreeDrafter:
-    def __init__(
-        self, speculator: AccelSpeculator, storage: TreeStorage, shapes: list[RoundShape]
-    ) -> None:
-        self._speculator, self._storage = speculator, storage
+class EagleTreeDrafter:
+    def __init__(self, speculator: AccelSpeculator, pool: NodePool) -> None:
+        self._speculator, self._pool = speculator, pool
         self._layers = layers_named(speculator.vllm_config, speculator.attention_layer_names())
-        rows, depth = max(shape.rows for shape in shapes), speculator.num_speculative_steps
-        nodes, steps = max(shape.num_drafts for shape in shapes), triton.next_power_of_2(depth)
-        self._most_drafts = nodes
-        self._half = max(min(triton.next_power_of_2(nodes), _MAX_LEVEL_NODES), steps)
+        rows, tokens = pool.rows, pool.rows * pool.half
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=speculator.device)
 
-        pool = (rows, depth, 2 * self._half)
-        self._pool = (zeros(*pool), zeros(*pool), zeros(*pool, dtype=torch.float32) - torch.inf)
-        self._branches = Branches(zeros(rows, steps, steps), zeros(rows, steps))
         # The inputs of a level's pass that the speculator has no buffer for.
-        self._slot_mapping = zeros(rows * self._half, dtype=torch.int64)
-        self._idx_mapping = zeros(rows * self._half, dtype=torch.int64)
-        self._parent_tokens = zeros(rows * self._half, dtype=torch.int64)
+        self._slot_mapping = zeros(tokens, dtype=torch.int64)
+        self._idx_mapping = zeros(tokens, dtype=torch.int64)
+        self._parent_tokens = zeros(tokens, dtype=torch.int64)
         self._seq_lens = zeros(rows)
         self._ancestors = zeros(rows, int(NODES), dtype=torch.int64)
 
     def draft(self, verified: VerifiedBatch, shape: RoundShape) -> torch.Tensor:
-        """Store each request's tree. Returns its chain [rows, k], for a step that takes no tree."""
         speculator, rows, depth = self._speculator, shape.rows, shape.draft_depth
         candidates = speculator.first_candidates(verified)
         hidden_states = speculator.hidden_states[:rows].clone()
@@ -58,14 +46,9 @@ class TreeDrafter:
                 candidates, hidden_states = self._run_level(verified, shape, level, hidden_states)
 
         chain = speculator.draft_tokens[:rows]
-        if speculator.lookup is not None:
-            branches = self._branches
-            speculator.revise(chain, depth, verified.num_sampled, verified.num_wrong, branches)
-            kernels.add_branches_kernel[rows, depth](
-                *self._pool, *branches, depth, branches.scores.shape[1], self._half, num_warps=1
-            )
-        idx_mapping = speculator.idx_mapping[:rows]
-        kernels.select_trees(self._storage, idx_mapping, self._pool, depth, self._most_drafts)
+        pool = self._pool
+        speculator.revise(chain, depth, verified.num_sampled, verified.num_wrong, pool.branches)
+        pool.select(speculator.idx_mapping[:rows], with_branches=speculator.lookup is not None)
         return chain
 
     def _grow(
@@ -76,7 +59,7 @@ class TreeDrafter:
         group = speculator.only_cache_group()
         block_table = tables.block_tables[group].gpu
         kernels.grow_kernel[(shape.rows,)](
-            *(*self._pool, candidates, speculator.draft_tokens, speculator.idx_mapping),
+            *(*self._pool.tensors, candidates, speculator.draft_tokens, speculator.idx_mapping),
             *(last_positions, block_table, block_table.stride(0)),
             *(inputs.input_ids, inputs.positions, self._slot_mapping, self._idx_mapping),
             *(self._parent_tokens, self._seq_lens, self._ancestors),
@@ -84,8 +67,8 @@ class TreeDrafter:
             BLOCK_SIZE=tables.block_sizes[group],
             COUNT=count,
             PADDED_COUNT=triton.next_power_of_2(count),
-            PADDED_WIDTH=min(8, self._half),
-            HALF=self._half,
+            PADDED_WIDTH=self._pool.max_parents,
+            HALF=self._pool.half,
             num_warps=1,
         )
 

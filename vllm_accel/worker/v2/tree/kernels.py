@@ -28,6 +28,92 @@ _PAD_SLOT = tl.constexpr(PAD_SLOT_ID)
 _POINTS_SCALE, _LATER_POINTS = tl.constexpr(24.0), tl.constexpr(12.0)
 
 
+@triton.jit
+def _add_level(  # type: ignore[no-untyped-def]
+    tokens_ptr,
+    parents_ptr,
+    scores_ptr,
+    candidates_ptr,  # this row's
+    chain_ptr,
+    level,
+    draft_depth,
+    frontier,
+    STRIDE: tl.constexpr,  # from one parent's candidates to the next one's
+    COUNT: tl.constexpr,
+    PADDED_COUNT: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
+):
+    """Put the likeliest children of the level above into the pool. Returns tokens and parents."""
+    row = tl.program_id(0)
+    pool = (row * draft_depth + level) * 2 * HALF
+    above, columns = tl.arange(0, PADDED_WIDTH), tl.arange(0, PADDED_COUNT)
+    exists = (above < frontier)[:, None] & (columns < COUNT)[None, :]
+    cells = above[:, None] * COUNT + columns[None, :]
+    logits = tl.load(
+        candidates_ptr + 2 * (above[:, None] * STRIDE + columns[None, :]), mask=exists, other=-1e30
+    )
+    logits = tl.where(logits > -1e30, tl.minimum(logits, 1e30), -1e30)  # A pad row may hold NaN.
+    # The candidates hold most of the probability, so they are normalised among themselves.
+    logits -= tl.max(logits, axis=1)[:, None]
+    scores = logits - tl.log(tl.sum(tl.exp(logits), axis=1))[:, None]
+    if level > 0:
+        scores += tl.load(scores_ptr + pool - 2 * HALF + above)[:, None]
+    scores = tl.where(exists, scores, float("-inf"))
+
+    places = tl.arange(0, HALF)
+    picked, picked_scores = tl.zeros([HALF], tl.int32), tl.zeros([HALF], tl.float32)
+    for place in range(HALF):
+        eligible = tl.where((above == 0)[:, None] | (place > 0), scores, float("-inf"))
+        best = tl.max(tl.max(eligible, axis=1), axis=0)
+        cell = tl.where(exists & (eligible == best), cells, frontier * COUNT - 1)
+        cell = tl.min(tl.min(cell, axis=1), axis=0)
+        picked = tl.where(places == place, cell, picked)
+        picked_scores = tl.where(places == place, best, picked_scores)
+        scores = tl.where(cells == cell, float("-inf"), scores)
+    parents = picked // COUNT
+    tokens = tl.load(candidates_ptr + 2 * (parents * STRIDE + picked % COUNT) + 1).to(tl.int32)
+    tl.store(tokens_ptr + pool + places, tokens)
+    tl.store(parents_ptr + pool + places, parents)
+    tl.store(scores_ptr + pool + places, picked_scores)
+    first = tl.sum(tl.where(places == 0, tokens, 0), axis=0)
+    tl.store(chain_ptr + row * draft_depth + level, first.to(tl.int64))
+    return tokens, parents
+
+
+@triton.jit(do_not_specialize=["level", "draft_depth", "frontier"])
+def grow_block_kernel(  # type: ignore[no-untyped-def]
+    tokens_ptr,  # [rows, draft_depth, 2 * HALF] the pool, as are the next two
+    parents_ptr,
+    scores_ptr,
+    candidates_ptr,  # [rows, draft_depth, COUNT, 2] a logit, and its token
+    chain_ptr,  # [rows, draft_depth]
+    level,
+    draft_depth,
+    frontier,
+    COUNT: tl.constexpr,
+    PADDED_COUNT: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
+):
+    candidates_ptr += (tl.program_id(0) * draft_depth + level) * COUNT * 2
+    _add_level(
+        tokens_ptr,
+        parents_ptr,
+        scores_ptr,
+        candidates_ptr,
+        chain_ptr,
+        level,
+        draft_depth,
+        frontier,
+        0,
+        COUNT,
+        PADDED_COUNT,
+        PADDED_WIDTH,
+        HALF,
+    )
+
+
 @triton.jit(do_not_specialize=["level", "draft_depth", "frontier", "width"])
 def grow_kernel(  # type: ignore[no-untyped-def]
     tokens_ptr,  # [rows, draft_depth, 2 * HALF] the pool, as are the next two
@@ -57,36 +143,22 @@ def grow_kernel(  # type: ignore[no-untyped-def]
     HALF: tl.constexpr,
 ):
     row = tl.program_id(0)
-    pool = (row * draft_depth + level) * 2 * HALF
-    candidates_ptr += row * frontier * COUNT * 2
-    above, columns = tl.arange(0, PADDED_WIDTH), tl.arange(0, PADDED_COUNT)
-    exists = (above < frontier)[:, None] & (columns < COUNT)[None, :]
-    cells = above[:, None] * COUNT + columns[None, :]
-    logits = tl.load(candidates_ptr + 2 * cells, mask=exists, other=-1e30)
-    logits = tl.where(logits > -1e30, tl.minimum(logits, 1e30), -1e30)  # A pad row may hold NaN.
-    # The candidates hold most of the probability, so they are normalised among themselves.
-    logits -= tl.max(logits, axis=1)[:, None]
-    scores = logits - tl.log(tl.sum(tl.exp(logits), axis=1))[:, None]
-    if level > 0:
-        scores += tl.load(scores_ptr + pool - 2 * HALF + above)[:, None]
-    scores = tl.where(exists, scores, float("-inf"))
-
+    tokens, parents = _add_level(
+        tokens_ptr,
+        parents_ptr,
+        scores_ptr,
+        candidates_ptr + row * frontier * COUNT * 2,
+        chain_ptr,
+        level,
+        draft_depth,
+        frontier,
+        COUNT,
+        COUNT,
+        PADDED_COUNT,
+        PADDED_WIDTH,
+        HALF,
+    )
     places = tl.arange(0, HALF)
-    picked, picked_scores = tl.zeros([HALF], tl.int32), tl.zeros([HALF], tl.float32)
-    for place in range(HALF):
-        eligible = tl.where((above == 0)[:, None] | (place > 0), scores, float("-inf"))
-        best = tl.max(tl.max(eligible, axis=1), axis=0)
-        cell = tl.where(exists & (eligible == best), cells, frontier * COUNT - 1)
-        cell = tl.min(tl.min(cell, axis=1), axis=0)
-        picked = tl.where(places == place, cell, picked)
-        picked_scores = tl.where(places == place, best, picked_scores)
-        scores = tl.where(cells == cell, float("-inf"), scores)
-    tokens, parents = tl.load(candidates_ptr + 2 * picked + 1).to(tl.int32), picked // COUNT
-    tl.store(tokens_ptr + pool + places, tokens)
-    tl.store(parents_ptr + pool + places, parents)
-    tl.store(scores_ptr + pool + places, picked_scores)
-    first = tl.sum(tl.where(places == 0, tokens, 0), axis=0)
-    tl.store(chain_ptr + row * draft_depth + level, first.to(tl.int64))
 
     if level + 1 < draft_depth:
         req_idx = tl.load(idx_mapping_ptr + row)

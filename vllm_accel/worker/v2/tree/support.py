@@ -9,6 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.worker.v2.shape import RoundShape
+from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.spec_decode.matching import can_match
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 
@@ -46,27 +47,29 @@ def tree_shapes(config: VllmConfig, nodes: int, chains: list[RoundShape]) -> lis
 
 
 def unsupported_reason(
-    config: VllmConfig, cache: KVCacheConfig, drafter: object, backend: DeviceBackend
+    config: VllmConfig, cache: KVCacheConfig, drafter: Drafter, backend: DeviceBackend
 ) -> str | None:
     return next((why for why, holds in _checks(config, cache, drafter, backend) if holds), None)
 
 
 def _checks(
-    config: VllmConfig, cache: KVCacheConfig, drafter: object, backend: DeviceBackend
+    config: VllmConfig, cache: KVCacheConfig, drafter: Drafter, backend: DeviceBackend
 ) -> Iterator[tuple[str, bool]]:
     """A check may rely on those before it."""
-    yield "this kind of drafter", not isinstance(drafter, AccelSpeculator)
-    assert isinstance(drafter, AccelSpeculator)
+    level_by_level = isinstance(drafter, AccelSpeculator)  # then its own layers attend by a mask
     yield "recurrent layers", config.model_config.is_hybrid
     yield "this way of accepting drafts", not can_match(config)
     yield "LoRA", config.lora_config is not None
     yield "a KV connector", config.kv_transfer_config is not None
     yield "data parallelism", config.parallel_config.data_parallel_size > 1
-    yield "a drafter with several cache groups", drafter.only_cache_group() is None
+    if isinstance(drafter, AccelSpeculator):
+        yield "a drafter with several cache groups", drafter.only_cache_group() is None
     fused = config.compilation_config.pass_config.fuse_attn_quant
     yield "attention that quantises its output", bool(fused)
     layouts = set()
     for name in (name for group in cache.kv_cache_groups for name in group.layer_names):
+        if name in drafter.attention_layer_names() and not level_by_level:
+            continue
         layer = config.compilation_config.static_forward_context[name]
         yield "latent attention", not isinstance(layer, Attention)
         yield (

@@ -1,22 +1,45 @@
 """An engine's parts for draft trees."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
-from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_accel.backends.base import DeviceBackend, TreeMask
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.shape import RoundShape
-from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
+from vllm_accel.worker.v2.spec_decode.block.speculator import AccelDFlashSpeculator
+from vllm_accel.worker.v2.spec_decode.lookup.speculator import LookupSpeculator
+from vllm_accel.worker.v2.spec_decode.speculator import (
+    AccelEagleSpeculator,
+    AccelMTPSpeculator,
+    AccelSpeculator,
+)
 from vllm_accel.worker.v2.tree import support
 from vllm_accel.worker.v2.tree.attention import attending_by, layers_named
-from vllm_accel.worker.v2.tree.drafter import TreeDrafter
+from vllm_accel.worker.v2.tree.drafter import EagleTreeDrafter
+from vllm_accel.worker.v2.tree.one_pass import BlockTreeDrafter, LookupTreeDrafter
+from vllm_accel.worker.v2.tree.pool import NodePool
 from vllm_accel.worker.v2.tree.storage import TreeStorage
 from vllm_accel.worker.v2.tree.verify import TreeVerifier
+
+
+class TreeDrafter(Protocol):
+    def draft(self, verified: VerifiedBatch, shape: RoundShape) -> torch.Tensor:
+        """Store each request's tree. Returns its chain [rows, k], for a step that takes no tree."""
+
+
+# By exact type: DSpark is a subclass of DFlash, but each of its drafts depends on the one before.
+_TREE_DRAFTERS: dict[type, Callable[[Any, NodePool], TreeDrafter]] = {
+    AccelEagleSpeculator: EagleTreeDrafter,
+    AccelMTPSpeculator: EagleTreeDrafter,
+    AccelDFlashSpeculator: BlockTreeDrafter,
+    LookupSpeculator: LookupTreeDrafter,
+}
 
 
 def build_trees(
@@ -25,12 +48,15 @@ def build_trees(
     """The parts, or why this engine keeps chains. Call it once the KV cache exists."""
     config = runner.vllm_config
     asked, nodes = SpeculationOptions.of(config).tree_nodes, support.most_nodes(config, backend)
-    if not nodes:
+    # The other drafters' trees have not been measured on a GPU, so they are not a default.
+    if not nodes or (asked is None and not isinstance(runner.speculator, AccelSpeculator)):
         return "not asked for" if asked is None else f"tree_nodes is {asked}"
     shapes = support.tree_shapes(config, nodes, chains)
-    feature = support.unsupported_reason(config, runner.kv_cache_config, runner.speculator, backend)
+    feature: str | None = "this kind of drafter"
+    if type(drafter := runner.speculator) in _TREE_DRAFTERS:
+        feature = support.unsupported_reason(config, runner.kv_cache_config, drafter, backend)
     if feature is None and shapes:
-        return Trees(runner.speculator, shapes, runner.req_states, runner.input_buffers)
+        return Trees(runner, shapes, backend)
     reason = f"not supported with {feature}" if feature else "no full graph has room for one"
     if asked:
         note_downgrade(
@@ -43,26 +69,24 @@ class Trees:
     """Implements `TargetTrees`."""
 
     def __init__(
-        self,
-        speculator: AccelSpeculator,
-        shapes: list[RoundShape],
-        req_states: RequestState,
-        input_buffers: InputBuffers,
+        self, runner: GPUModelRunner, shapes: list[RoundShape], backend: DeviceBackend
     ) -> None:
-        self.shapes, self._backend = shapes, speculator.context.backend
-        self._seq_lens = input_buffers.seq_lens
-        rows, tokens = req_states.max_num_reqs, max(shape.num_tokens for shape in shapes)
-        self.storage = TreeStorage(rows, tokens, speculator.device)
-        self.drafter = TreeDrafter(speculator, self.storage, shapes)
-        config, drafters = speculator.vllm_config, speculator.attention_layer_names()
+        self.shapes, self._backend = shapes, backend
+        self._seq_lens = runner.input_buffers.seq_lens
+        speculator, states = runner.speculator, runner.req_states
+        tokens = max(shape.num_tokens for shape in shapes)
+        self.storage = TreeStorage(states.max_num_reqs, tokens, runner.device)
+        self.drafter = _TREE_DRAFTERS[type(speculator)](speculator, NodePool(self.storage, shapes))
+        drafters = speculator.attention_layer_names()
         layers = [
             (layer, index)
-            for index, group in enumerate(speculator.kv_cache_config.kv_cache_groups)
-            for layer in layers_named(config, set(group.layer_names) - drafters)
+            for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
+            for layer in layers_named(runner.vllm_config, set(group.layer_names) - drafters)
         ]
         self._layers = [layer for layer, _ in layers]
-        from_drafter = speculator.lookup.num_from_drafter() if speculator.lookup else None
-        self.verifier = TreeVerifier(self.storage, layers, req_states.draft_tokens, from_drafter)
+        two_sources = speculator.lookup and not isinstance(speculator, LookupSpeculator)
+        from_drafter = speculator.lookup.num_from_drafter() if two_sources else None
+        self.verifier = TreeVerifier(self.storage, layers, states.draft_tokens, from_drafter)
 
     def __str__(self) -> str:
         sizes = "/".join(map(str, sorted({shape.num_drafts for shape in self.shapes})))

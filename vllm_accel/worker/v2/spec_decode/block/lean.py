@@ -64,8 +64,12 @@ class BlockHead:
 
     def best_tokens(self, hidden: torch.Tensor) -> torch.Tensor:
         """DFlash's drafts: [rows] from [rows, hidden_size]."""
+        return argmax_candidates(self.top_candidates(hidden))
+
+    def top_candidates(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[rows, 2 * blocks] The (logit, token) pair of each block's best token."""
         base = Term(self._matmuls[0](hidden), self._shard.head.weight, hidden)
-        return argmax_candidates(self._candidates(base, None))
+        return self._candidates(base, None)
 
     def best_chain(self, hidden: torch.Tensor, anchors: torch.Tensor, drafts: torch.Tensor) -> None:
         """Fill DSpark's `drafts` [num_reqs, depth]. Each depends on the token before it."""

@@ -25,8 +25,11 @@ from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
 from vllm_accel.worker.v2.spec_decode.block.lean import MAX_DRAFTS, BlockHead, LeanBlockDrafter
 from vllm_accel.worker.v2.spec_decode.block.manager import BlockGraphManager
+from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
+
+_NUM_CANDIDATES = 16  # for each position of a tree
 
 
 def _with_index_minus_one(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,6 +65,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         # By depth, the attributes with which vLLM's code drafts a block of that many tokens.
         self._layouts = {self._ceiling: self._layout(self._ceiling)}
         self._capturing = False
+        self._kept_candidates: list[torch.Tensor] | None = None  # set while it drafts a tree
 
     def _layout(self, depth: int) -> dict[str, Any]:
         columns = torch.arange(depth, dtype=torch.int32, device=self.device)
@@ -164,6 +168,28 @@ class AccelDFlashSpeculator(DFlashSpeculator):
             self.lookup.add_request(req_index)
 
     def draft(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
+        self._run_drafter(verified, depth)
+        return self.revise(verified.batch, verified.num_sampled, verified.num_wrong, depth)
+
+    def block_candidates(self, verified: VerifiedBatch) -> torch.Tensor:
+        """Draft a whole block. Returns (logit, token) pairs [rows, k, count, 2], best first."""
+        self._kept_candidates = []
+        self._run_drafter(verified, self._ceiling)
+        (candidates,), self._kept_candidates = self._kept_candidates, None
+        return candidates.unflatten(0, (-1, self._ceiling))
+
+    def _candidates(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if head := self._lean_head(len(hidden_states)):
+            logits, tokens = head.top_candidates(hidden_states).unflatten(1, (-1, 2)).unbind(2)
+            logits, best = logits.topk(min(_NUM_CANDIDATES, logits.shape[1]))
+            tokens = tokens.gather(1, best)
+            # Some tokens lie in two of the lean LM head's blocks.
+            logits[:, 1:].masked_fill_(tokens[:, 1:] == tokens[:, :-1], -torch.inf)
+        else:
+            logits, tokens = self.compute_draft_logits(hidden_states, 0).topk(_NUM_CANDIDATES)
+        return torch.stack([logits.float(), tokens.float()], dim=2)
+
+    def _run_drafter(self, verified: VerifiedBatch, depth: int) -> None:
         if self.draft_logits is not None:
             self.temperature.copy_(verified.temperature)
             self.seeds.copy_(verified.seeds)
@@ -178,15 +204,19 @@ class AccelDFlashSpeculator(DFlashSpeculator):
                 # Launch the drafter's kernels and not its graphs, which cannot be captured.
                 is_profile=True,
             )
-        return self._revised(verified.batch, verified.num_sampled, verified.num_wrong, depth)
 
-    def _revised(
-        self, batch: InputBatch, num_sampled: torch.Tensor, num_wrong: torch.Tensor, depth: int
+    def revise(
+        self,
+        batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_wrong: torch.Tensor,
+        depth: int,
+        branches: Branches | None = None,
     ) -> torch.Tensor:
         drafts: torch.Tensor = self.draft_tokens[: batch.num_reqs]
         if self.lookup is not None:
             step = Drafted(batch.idx_mapping, num_sampled, num_wrong, drafts, depth)
-            self.lookup.revise(step, self.temperature, self.draft_logits)
+            self.lookup.revise(step, self.temperature, self.draft_logits, branches)
         return drafts
 
     def propose(
@@ -218,7 +248,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
             )
         if dummy_run:  # Its rows have the indices of real requests, which lookup would learn from.
             return block
-        return self._revised(input_batch, num_sampled, num_rejected, depth)
+        return self.revise(input_batch, num_sampled, num_rejected, depth)
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # A step may verify deeper than it drafts.
@@ -290,6 +320,9 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         spec_step_idx: int = 0,
         num_steps: int = 1,
     ) -> torch.Tensor:
+        if self._kept_candidates is not None:
+            self._kept_candidates.append(self._candidates(hidden_states))
+            return self._kept_candidates[0][:, 0, 1].long()
         if head := self._lean_head(len(hidden_states)):
             return head.best_tokens(hidden_states)
         return super().sample_draft(

@@ -51,12 +51,15 @@ class Lookup:
         if logits is not None and step.depth:
             set_one_hot(step, self._chooser.copied, temperature, logits)
 
-    def draft(self, step: Drafted) -> None:
+    def draft(self, step: Drafted, branches: Branches | None = None) -> None:
         """With no drafter, fill all of `step.drafts`. Call it after every step, at depth 0 too."""
         splits = search(step._replace(depth=1), self._history, self._keys)
         self.copier(step, self._history, self._keys, splits)
         if self.store is not None:
             self.store.recall(step, self._keys, splits, self._chooser, self.copier.guesses)
+        if branches is not None:
+            splits = search(step, self._history, self._keys, rivals=True)
+            find_branches(step, self._history, self._keys, splits, branches)
 
     def keep_replies(self) -> None:
         """Also draw on finished requests. Call it before any graph is captured."""

@@ -34,6 +34,7 @@ def _search_kernel(  # type: ignore[no-untyped-def]
     depth,
     STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    RIVALS: tl.constexpr,
 ):
     row, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     req_idx = tl.load(idx_mapping_ptr + row).to(tl.int64)
@@ -61,6 +62,9 @@ def _search_kernel(  # type: ignore[no-untyped-def]
                 tokens = tl.load(history_ptr + at, mask=at < length, other=-1)
                 # A multimodal prompt may hold ids that the model has no embedding for.
                 found = (run > 0) & (tokens >= 0) & (tokens < vocab_size)
+                same = (tokens == tl.load(drafts_ptr + row * k + step).to(tl.int32)).to(tl.int32)
+                if RIVALS:
+                    found &= same == 0
                 counted = tl.minimum(run, WINDOW)
                 rank = counted * (MAX_NEAR + 1) + tl.minimum(matches - run, MAX_NEAR)
                 key = tl.max(tl.where(found, rank * POSITIONS + at, 0), axis=0)
@@ -68,7 +72,6 @@ def _search_kernel(  # type: ignore[no-untyped-def]
                 key = tl.max(tl.where(found, counted * POSITIONS + (POSITIONS - 1 - at), 0), axis=0)
                 oldest = tl.maximum(oldest, tl.where(steps == step, key, 0))
 
-                same = (tokens == tl.load(drafts_ptr + row * k + step).to(tl.int32)).to(tl.int32)
                 run = (run + 1) * same
                 matches += same
         keys_ptr += (row * splits + split) * 2 * STEPS
@@ -82,8 +85,11 @@ def new_keys(max_num_reqs: int, k: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(programs, 2, triton.next_power_of_2(k), dtype=torch.int32, device=device)
 
 
-def search(step: Drafted, history: History, keys: torch.Tensor) -> int:
-    """Search each history in parts, and put their best in `keys`. Returns the parts a row."""
+def search(step: Drafted, history: History, keys: torch.Tensor, rivals: bool = False) -> int:
+    """Search each history in parts, and put their best in `keys`. Returns the parts a row.
+
+    With `rivals`, which is for trees alone, only a span that disagrees with the draft counts.
+    """
     (rows, k), width = step.drafts.shape, history.tokens.shape[1]
     splits = min(triton.cdiv(width, _BLOCK), MAX_SPLITS, len(keys) // rows) if step.depth else 0
     if splits:
@@ -100,5 +106,6 @@ def search(step: Drafted, history: History, keys: torch.Tensor) -> int:
             step.depth,
             STEPS=keys.shape[2],
             BLOCK=_BLOCK,
+            RIVALS=rivals,
         )
     return splits

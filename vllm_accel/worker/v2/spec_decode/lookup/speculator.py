@@ -14,6 +14,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
+from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup, request_history
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 from vllm_accel.worker.v2.spec_decode.lookup.trials import TrialReporter
@@ -60,8 +61,12 @@ class LookupSpeculator(BaseSpeculator):
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         self._lookup.add_request(req_index)
 
-    def draft(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
-        return self._draft(verified.batch, verified.num_sampled, verified.num_wrong, depth)
+    def draft(
+        self, verified: VerifiedBatch, depth: int, branches: Branches | None = None
+    ) -> torch.Tensor:
+        return self._draft(
+            verified.batch, verified.num_sampled, verified.num_wrong, depth, branches
+        )
 
     def propose(
         self,
@@ -89,8 +94,15 @@ class LookupSpeculator(BaseSpeculator):
         return self._draft(input_batch, num_sampled, num_rejected, depth)
 
     def _draft(
-        self, batch: InputBatch, num_sampled: torch.Tensor, num_rejected: torch.Tensor, depth: int
+        self,
+        batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        depth: int,
+        branches: Branches | None = None,
     ) -> torch.Tensor:
         drafts = self._drafts[: batch.num_reqs]
-        self._lookup.draft(Drafted(batch.idx_mapping, num_sampled, num_rejected, drafts, depth))
+        self._lookup.draft(
+            Drafted(batch.idx_mapping, num_sampled, num_rejected, drafts, depth), branches
+        )
         return drafts

@@ -1,0 +1,52 @@
+"""Draft trees with no drafter, at a fixed depth: each further match is a branch."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from tests.device.kit import trees
+from tests.device.kit.engine import Setup
+from tests.device.kit.records import Ask, prompt
+from tests.device.kit.targets import Recipe
+
+pytestmark = pytest.mark.extended
+SIZES = {
+    "decode_cudagraph_capture_request_sizes": [3],
+    "prefill_cudagraph_capture_token_sizes": [32],
+}
+SETUP = Setup(
+    Recipe("llama"),
+    k=3,
+    arguments={"max_num_seqs": 3, "compilation_config": SIZES},
+    speculation={"tree_nodes": 9},
+)
+# A random model repeats itself only if it has few tokens to choose from.
+COIN = {"allowed_token_ids": [3, 4], "temperature": 2.0}
+
+
+def test_branches_are_earlier_text_and_some_are_accepted(engine):
+    asks = [Ask(prompt(4, seed), 32, sampling=COIN | {"seed": seed}) for seed in range(2)]
+    run = trees.check(engine, asks, judge_nodes=False)
+    assert run.notes["side_paths"]
+    for index, reply in enumerate(run.replies):
+        for known, tree in run.notes["trees"][index].items():
+            text = reply.sequence[:known]
+            pairs = set(zip(text, text[1:], strict=False))
+            for node in tree.nodes():
+                if node > 3 and (parent := tree.parents[node]) <= 3:  # It leaves the chain here.
+                    before = tree.tokens[parent] if parent else text[-1]
+                    assert known > len(reply.sequence) or (before, tree.tokens[node]) in pairs
+                    assert tree.tokens[node] != tree.tokens[parent + 1]
+
+
+def test_no_draft_is_counted_as_a_drafters(engine):
+    run = trees.check(
+        engine, [Ask(prompt(4), 24, sampling=COIN | {"seed": 5})], sources_noted, judge_nodes=False
+    )
+    assert run.notes["side_paths"] and run.notes["sources"]["head"]["drafts"] == 0
+
+
+@contextmanager
+def sources_noted(host):
+    yield
+    host.notes["sources"] = host.runner.lookup.counts()
