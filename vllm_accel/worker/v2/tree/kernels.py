@@ -38,7 +38,7 @@ def _add_level(  # type: ignore[no-untyped-def]
     level,
     draft_depth,
     frontier,
-    STRIDE: tl.constexpr,  # from one parent's candidates to the next one's
+    SHARED: tl.constexpr,  # whether all parents have one set of candidates
     COUNT: tl.constexpr,
     PADDED_COUNT: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
@@ -50,9 +50,11 @@ def _add_level(  # type: ignore[no-untyped-def]
     above, columns = tl.arange(0, PADDED_WIDTH), tl.arange(0, PADDED_COUNT)
     exists = (above < frontier)[:, None] & (columns < COUNT)[None, :]
     cells = above[:, None] * COUNT + columns[None, :]
-    logits = tl.load(
-        candidates_ptr + 2 * (above[:, None] * STRIDE + columns[None, :]), mask=exists, other=-1e30
-    )
+    if SHARED:  # Huawei's compiler refuses a stride of 0.
+        shared = tl.load(candidates_ptr + 2 * columns, mask=columns < COUNT, other=-1e30)
+        logits = tl.where(exists, shared[None, :], -1e30)
+    else:
+        logits = tl.load(candidates_ptr + 2 * cells, mask=exists, other=-1e30)
     logits = tl.where(logits > -1e30, tl.minimum(logits, 1e30), -1e30)  # A pad row may hold NaN.
     # The candidates hold most of the probability, so they are normalised among themselves.
     logits -= tl.max(logits, axis=1)[:, None]
@@ -72,7 +74,9 @@ def _add_level(  # type: ignore[no-untyped-def]
         picked_scores = tl.where(places == place, best, picked_scores)
         scores = tl.where(cells == cell, float("-inf"), scores)
     parents = picked // COUNT
-    tokens = tl.load(candidates_ptr + 2 * (parents * STRIDE + picked % COUNT) + 1).to(tl.int32)
+    if SHARED:
+        picked -= parents * COUNT
+    tokens = tl.load(candidates_ptr + 2 * picked + 1).to(tl.int32)
     tl.store(tokens_ptr + pool + places, tokens)
     tl.store(parents_ptr + pool + places, parents)
     tl.store(scores_ptr + pool + places, picked_scores)
@@ -106,7 +110,7 @@ def grow_block_kernel(  # type: ignore[no-untyped-def]
         level,
         draft_depth,
         frontier,
-        0,
+        True,
         COUNT,
         PADDED_COUNT,
         PADDED_WIDTH,
@@ -152,7 +156,7 @@ def grow_kernel(  # type: ignore[no-untyped-def]
         level,
         draft_depth,
         frontier,
-        COUNT,
+        False,
         COUNT,
         PADDED_COUNT,
         PADDED_WIDTH,
