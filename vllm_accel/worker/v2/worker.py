@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.abstract import SLEEP_TAGS
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
@@ -29,11 +31,18 @@ from vllm_accel.platform import relay
 class AccelWorker(Worker):
     local_rank: int
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        local_rank: int,
+        rank: int,
+        distributed_init_method: str,
+        is_driver_worker: bool = False,
+    ) -> None:
         relay.send_logged_errors()
         self.backend = current_backend()
         self.backend.set_up_process()
-        super().__init__(*args, **kwargs)
+        super().__init__(vllm_config, local_rank, rank, distributed_init_method, is_driver_worker)
         # Some counts are on the device, and reading unmapped memory is a CUDA error.
         self._sleeping_tags: set[str] = set()
         self._report_before_sleep: dict[str, Any] = {}
@@ -126,10 +135,10 @@ class AccelWorker(Worker):
             logger.info("vllm_accel: graphs take %s GiB of that", format_gib(graph_bytes))
         return available - graph_bytes
 
-    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         doing = "allocating the KV cache"
         with shortage_explained(doing, self.backend.capabilities, self.cache_config):
-            super().initialize_from_config(*args, **kwargs)
+            super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         doing = "warming up and capturing graphs"
