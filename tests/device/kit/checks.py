@@ -84,8 +84,9 @@ def _processed(row, ask, earlier):
         row[biased] += bias
     if allowed := sampling.get("allowed_token_ids"):
         row[[token for token in range(len(row)) if token not in allowed]] = -torch.inf
-    seen, penalty = sorted({*ask.prompt, *earlier}), sampling.get("repetition_penalty", 1.0)
-    row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+    if penalty := sampling.get("repetition_penalty"):
+        seen = sorted({*ask.prompt, *earlier})
+        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
     for token, count in Counter(earlier).items():
         row[token] -= sampling.get("presence_penalty", 0.0)
         row[token] -= sampling.get("frequency_penalty", 0.0) * count

@@ -17,7 +17,7 @@ def target_coverage(arguments, variants):
         width, query_len = config.scheduler_config.max_num_seqs, config.uniform_decode_query_len
         mode = config.compilation_config.cudagraph_mode
         stock = ModelCudaGraphManager(config, runner.device, mode, {query_len: width})
-        manager = TargetGraphManager(stock, runner.context)
+        manager = TargetGraphManager(stock, runner.context, runner.fused_target)
         manager._graphs_captured = True
         loads = [
             load
