@@ -9,6 +9,7 @@ from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.platform.base import AccelPlatform
 from vllm_accel.scheduling.salts import SaltScheduler
 from vllm_accel.scheduling.scheduler import AutoDepthScheduler, TreeScheduler
+from vllm_accel.scheduling.short_prompts import ShortPromptScheduler
 from vllm_accel.worker.v2.managers import TargetGraphManager
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
 from vllm_accel.worker.v2.round.capture import StageGraphManager
@@ -109,6 +110,7 @@ OVERRIDES = {
         "reduce_scatterv": "input_ dim sizes",
     },
     AccelDSparkSpeculator: {"_sample_sequential": "num_reqs head_hidden"},
+    ShortPromptScheduler: {"_update_after_schedule": "scheduler_output"},
     SaltScheduler: {"schedule": "throttle_prefills"},
     LeanLinearMethod: {"apply": "layer x bias"},
     TreeScheduler: {"schedule": "throttle_prefills"},

@@ -91,6 +91,9 @@ class AccelPlatform(Platform):
             "AutoDepthScheduler": options.auto_depth,
             "TreeScheduler": options.tree_nodes,
             "SaltScheduler": options.lookup_scope == "server",
+            "ShortPromptScheduler": scheduling.scheduler_cls is None
+            and vllm_config.speculative_config is not None
+            and vllm_config.model_config.is_hybrid,
         }
         if name := next(filter(needed.get, needed), None):
             scheduling.scheduler_cls = (

@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 from hashlib import sha256
 
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.scheduling.short_prompts import ShortPromptScheduler
 
 
 @dataclass
@@ -19,7 +19,7 @@ def salt_of(request: NewRequestData) -> bytes | None:
     return request.salt if isinstance(request, SaltedRequest) else None
 
 
-class SaltScheduler(Scheduler):
+class SaltScheduler(ShortPromptScheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         step = super().schedule(throttle_prefills)
         new = step.scheduled_new_reqs

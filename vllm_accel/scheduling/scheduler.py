@@ -28,6 +28,7 @@ from vllm_accel.scheduling.messages import (
 )
 from vllm_accel.scheduling.policy import DepthPolicy
 from vllm_accel.scheduling.salts import SaltScheduler
+from vllm_accel.scheduling.short_prompts import ShortPromptScheduler
 from vllm_accel.scheduling.speedup import RareAcceptanceWarning, SpeedupTotals
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
@@ -164,6 +165,10 @@ class AutoDepthScheduler(TreeScheduler):
             tokens_each = sum(map(len, replies)) / len(replies)
             self.speedup.add(costs.seconds_by_depth(load), drafts, tokens_each)
         self._last_steady_drafts, self._last_output_time = drafts if steady else None, now
+
+
+class AsyncShortPromptScheduler(ShortPromptScheduler, AsyncScheduler):
+    pass
 
 
 class AsyncSaltScheduler(SaltScheduler, AsyncScheduler):
