@@ -1,5 +1,7 @@
 """Tree attention for the layers of vLLM's FlashAttention and Triton backends."""
 
+from typing import TYPE_CHECKING, cast
+
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
@@ -7,11 +9,15 @@ from vllm.v1.attention.backend import AttentionType
 from vllm_accel.backends.base import TreeMask
 from vllm_accel.backends.cuda.attention import decode_attention
 
+if TYPE_CHECKING:
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
 
 def unsupported_reason(layer: Attention) -> str | None:
-    impl, backend = layer.impl, layer.attn_backend.get_name()
-    if backend not in ("FLASH_ATTN", "TRITON_ATTN"):
+    if (backend := layer.attn_backend.get_name()) not in ("FLASH_ATTN", "TRITON_ATTN"):
         return f"attention backend {backend}"
+    impl = cast("FlashAttentionImpl | TritonAttentionImpl", layer.impl)
     features = {
         "a KV cache that is not 16-bit": layer.kv_cache.dtype not in (torch.bfloat16, torch.half),
         "heads of this size": impl.head_size > 256 or layer.head_size_v != impl.head_size,

@@ -1,14 +1,19 @@
 """How much of vLLM's sampler a batch needs."""
 
 from enum import IntEnum
+from typing import cast
 
 import numpy as np
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_accel.backends.base import DeviceBackend, TopPSampler
 
-# Logit bias, penalties and bad words. Any further processor is the user's own.
+# A sampler's first logits processors. Any further one is the user's own.
+BuiltInProcessors = tuple[LogitBiasState, PenaltiesState, BadWordsState]
 NUM_BUILT_IN_PROCESSORS = 3
 
 
@@ -23,12 +28,18 @@ class Sampling(IntEnum):
     LOGPROBS = 5
 
 
+def built_in_processors(sampler: Sampler) -> BuiltInProcessors:
+    return cast(BuiltInProcessors, tuple(sampler.logits_processors[:NUM_BUILT_IN_PROCESSORS]))
+
+
 def level_of(sampler: Sampler, idx_mapping: np.ndarray) -> Sampling:
     """What it takes to draw these requests' tokens, apart from grammars and logprobs."""
     if not sampler.may_mask_logits[idx_mapping].any():
         scaled = sampler.needs_logits_processing[idx_mapping].any()
         return Sampling.SCALED if scaled else Sampling.RAW
-    logit_bias, penalties, bad_words, *custom = sampler.logits_processors
+    if len(sampler.logits_processors) > NUM_BUILT_IN_PROCESSORS:
+        return Sampling.FULL
+    logit_bias, penalties, bad_words = built_in_processors(sampler)
     states, thinking = sampler.sampling_states, sampler.thinking_budget_state
     in_use = [
         logit_bias.use_logit_bias,
@@ -37,7 +48,7 @@ def level_of(sampler: Sampler, idx_mapping: np.ndarray) -> Sampling:
         states.min_p.np,
         *([thinking.use_thinking_budget] if thinking.enabled else []),
     ]
-    if custom or any(setting[idx_mapping].any() for setting in in_use):
+    if any(setting[idx_mapping].any() for setting in in_use):
         return Sampling.FULL
     top_k = (states.top_k.np[idx_mapping] != states.vocab_size).any()
     return Sampling.FILTERED if top_k else Sampling.TOP_P

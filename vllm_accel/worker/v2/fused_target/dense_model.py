@@ -1,6 +1,6 @@
 """Finds a dense decoder's weights in vLLM's model, native or through its Transformers backend."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm import envs
@@ -95,7 +95,7 @@ def _linear(parent: Any, name: str) -> Linear:
         raise NotCovered(f"its layers have no {name} of vLLM's")
     if type(layer.quant_method) is not UnquantizedLinearMethod:
         raise NotCovered("its weights are quantised")
-    return Linear(layer.weight, layer.bias)
+    return Linear(cast(torch.Tensor, layer.weight), cast(torch.Tensor | None, layer.bias))
 
 
 def _norm(norm: Any) -> RMSNorm:
@@ -107,7 +107,7 @@ def _norm(norm: Any) -> RMSNorm:
 def _check_attention(attention: Any, dtype: torch.dtype) -> None:
     if (backend := attention.attn_backend.get_name()) not in ATTENTION_BACKENDS:
         raise NotCovered(f"its attention backend is {backend}")
-    if type(attention) is not Attention or attention.impl.logits_soft_cap:
+    if attention.impl.logits_soft_cap or type(attention) is not Attention:
         raise NotCovered("its attention is not plain causal attention")
     if attention.kv_cache.dtype != dtype:
         raise NotCovered(f"its KV cache is {attention.kv_cache_dtype}")

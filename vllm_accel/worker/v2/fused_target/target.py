@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.models.interfaces_base import VllmModel
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_accel.backends.base import DeviceBackend
@@ -87,7 +88,7 @@ class FusedTarget:
         self, query_len: int, inputs: dict[str, Any], ancestors: torch.Tensor | None = None
     ) -> DecodeBatch:
         if (embeddings := inputs.get("inputs_embeds")) is None:
-            embeddings = self._runner.model.embed_input_ids(inputs["input_ids"])
+            embeddings = cast(VllmModel, self._runner.model).embed_input_ids(inputs["input_ids"])
         caches = []
         for attention in self._attentions:
             metadata, _, kv_cache, slot_mapping = get_attention_context(attention.layer_name)

@@ -32,9 +32,14 @@ class StageGraphManager(RoleGraphManager):
         self._capture_descs = {CUDAGraphMode.FULL: list(self._descs.values())}
 
     def capture_stage(self, stage: Callable[[RoundShape], Work]) -> "StageGraphManager":
-        def create_forward_fn(desc: StageDescriptor) -> Callable[[CUDAGraphMode], object]:
+        def create_forward_fn(desc: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:
+            assert isinstance(desc, StageDescriptor)
             work = stage(desc.shape)
-            return lambda _mode: work()
+
+            def forward(_mode: CUDAGraphMode) -> None:
+                work()
+
+            return forward
 
         self.capture_unmeasured(create_forward_fn)
         return self

@@ -57,4 +57,5 @@ def padded_as_agreed(
         return "data-parallel ranks pad their drafts differently"
     if desc.num_reqs == shape.rows:
         return batch
+    assert desc.num_reqs is not None  # only a piecewise graph has no rows
     return replace(batch, shape=replace(shape, rows=desc.num_reqs))

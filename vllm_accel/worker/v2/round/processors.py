@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.sample import logit_bias, thinking_budget
 
 from vllm_accel.worker.v2.round.buffers import RoundBuffers
 from vllm_accel.worker.v2.round.parts import RunnerParts
+from vllm_accel.worker.v2.sampling import built_in_processors
 
 _BLOCK = 2048
 
@@ -133,7 +134,7 @@ class LogitsProcessors:
     def __init__(self, parts: RunnerParts, buffers: RoundBuffers) -> None:
         self._states, self._buffers, self._settings = parts.req_states, buffers, buffers.settings
         self._positions = parts.input_buffers.positions
-        self._bias, self._penalties, self._bad_words, *_ = parts.sampler.logits_processors
+        self._bias, self._penalties, self._bad_words = built_in_processors(parts.sampler)
         self._thinking = parts.sampler.thinking_budget_state
 
     def apply_grammar(self, logits: torch.Tensor, rows: slice, query_len: int) -> None:

@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from vllm_accel.worker.v2.round.parts import RunnerParts
+from vllm_accel.worker.v2.sampling import built_in_processors
 
 # Each vector follows this many entries of -1. So index -1 can be read, and rows stay aligned.
 _MARGIN = 4
@@ -47,7 +48,7 @@ class SamplingSettings:
 
 def _vectors(parts: RunnerParts) -> list[UvaBackedTensor]:
     states, thinking = parts.sampler.sampling_states, parts.sampler.thinking_budget_state
-    bias, penalties, bad_words, *_ = parts.sampler.logits_processors
+    bias, penalties, bad_words = built_in_processors(parts.sampler)
     rope = parts.model_state.rope_state
     return [
         *(states.temperature, states.seeds, states.top_k, states.top_p, states.min_p),

@@ -57,6 +57,7 @@ class EagleTreeDrafter:
         speculator, count = self._speculator, candidates.shape[1] // 2
         inputs, tables = speculator.input_buffers, speculator.block_tables
         group = speculator.only_cache_group()
+        assert group is not None  # `support` has checked
         block_table = tables.block_tables[group].gpu
         kernels.grow_kernel[(shape.rows,)](
             *(*self._pool.tensors, candidates, speculator.draft_tokens, speculator.idx_mapping),

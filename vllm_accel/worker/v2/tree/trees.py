@@ -53,7 +53,7 @@ def build_trees(
         return "not asked for" if asked is None else f"tree_nodes is {asked}"
     shapes = support.tree_shapes(config, nodes, chains)
     feature: str | None = "this kind of drafter"
-    if type(drafter := runner.speculator) in _TREE_DRAFTERS:
+    if (drafter := runner.speculator) is not None and type(drafter) in _TREE_DRAFTERS:
         feature = support.unsupported_reason(config, runner.kv_cache_config, drafter, backend)
     if feature is None and shapes:
         return Trees(runner, shapes, backend)
@@ -74,6 +74,7 @@ class Trees:
         self.shapes, self._backend = shapes, backend
         self._seq_lens = runner.input_buffers.seq_lens
         speculator, states = runner.speculator, runner.req_states
+        assert speculator is not None
         tokens = max(shape.num_tokens for shape in shapes)
         self.storage = TreeStorage(states.max_num_reqs, tokens, runner.device)
         self.drafter = _TREE_DRAFTERS[type(speculator)](speculator, NodePool(self.storage, shapes))
