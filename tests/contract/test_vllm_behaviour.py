@@ -21,7 +21,7 @@ from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.worker.v2 import managers
 from vllm_accel.worker.v2.sampling import NUM_BUILT_IN_PROCESSORS
-from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.spec_decode.graph_modes import choose_graph_modes
 
 
 def test_a_step_without_tokens_does_the_bookkeeping_and_no_more():
@@ -136,5 +136,5 @@ def test_the_drafter_is_judged_by_its_own_shapes(query_heads, enforce_eager, mod
         draft_attn_layer_names={"draft"},
     )
     with worker_compat.graph_support_ignoring({"draft"}):
-        chosen = AccelSpeculator._graph_modes(drafter, CUDAGraphMode.FULL_AND_PIECEWISE)
+        chosen = choose_graph_modes(drafter, CUDAGraphMode.FULL_AND_PIECEWISE)
     assert tuple(mode.name for mode in chosen) == modes

@@ -26,7 +26,8 @@ SETUP = Setup(
 
 @contextmanager
 def replays_counted(host):
-    managers = host.runner.speculator.graph_managers()
+    speculator = host.runner.speculator
+    managers = speculator.prefill_cudagraph_manager, speculator.decode_cudagraph_manager
     with (
         patch.object(managers[0], "run_fullgraph", wraps=managers[0].run_fullgraph) as prefill,
         patch.object(managers[1], "run_fullgraph", wraps=managers[1].run_fullgraph) as decode,

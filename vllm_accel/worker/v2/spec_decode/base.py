@@ -1,5 +1,6 @@
 """What the model runner and the round graph need from a drafter."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,6 +12,8 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
+
+MultimodalInputs = tuple[list[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,22 @@ class VerifiedBatch:
     temperature: torch.Tensor
     seeds: torch.Tensor
     dp_sync_state: DPSyncState | None
+
+
+def propose_without_graphs(
+    propose: Callable[..., torch.Tensor], verified: VerifiedBatch, depth: int
+) -> torch.Tensor:
+    """Call the `propose` of one of vLLM's speculators so that a round graph can capture it."""
+    return propose(
+        *(verified.batch, verified.attn_metadata, verified.slot_mappings),
+        *(verified.hidden_states, verified.aux_hidden_states),
+        *(verified.num_sampled, verified.num_rejected),
+        *(verified.last_sampled, verified.next_prefill_tokens),
+        *(verified.temperature, verified.seeds, verified.dp_sync_state),
+        num_speculative_tokens=depth,
+        # Launch the drafter's kernels and not its graphs, which cannot be captured.
+        is_profile=True,
+    )
 
 
 @runtime_checkable

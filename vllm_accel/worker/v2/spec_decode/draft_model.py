@@ -14,17 +14,19 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from vllm_accel.backends.base import Lengths
-from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
+from vllm_accel.compilation.manager import GraphContext
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 
 
 class DraftModelOnHostLengths(StandaloneARSpeculator):
-    """It is no `Drafter`, so its engine has no round graph."""
+    """It does not implement `Drafter`, so its engine has no round graph."""
 
     prefill_cudagraph_manager: EaglePrefillGraphManager
     decode_cudagraph_manager: EagleDecodeGraphManager
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device, context: GraphContext):
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, context: GraphContext
+    ) -> None:
         super().__init__(vllm_config, device)
         self._target_context = context
         self._context = GraphContext(context.backend, self._lengths)
@@ -32,10 +34,6 @@ class DraftModelOnHostLengths(StandaloneARSpeculator):
     def _lengths(self, draft_step: int) -> Lengths:
         query_lens, seq_lens = self._target_context.lengths(draft_step)
         return Lengths(query_lens + (draft_step == 0), np.minimum(seq_lens + 1, self.max_model_len))
-
-    def graph_managers(self) -> list[RoleGraphManager]:
-        decodes = self.num_speculative_steps > 1
-        return [self.prefill_cudagraph_manager] + [self.decode_cudagraph_manager] * decodes
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
@@ -62,7 +60,7 @@ class DraftModelOnHostLengths(StandaloneARSpeculator):
         step: int,
         causal: bool | Mapping[int, bool] = True,
         dcp_local_seq_lens: torch.Tensor | None = None,
-    ) -> Any:
+    ) -> dict[str, Any] | None:
         # vLLM adds the step to the bound, but does not subtract the rejected tokens.
         exact = torch.from_numpy(self._lengths(step).seq_lens - step)
         return super()._build_uniform_attn_metadata(

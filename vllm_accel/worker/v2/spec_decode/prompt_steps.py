@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -23,12 +24,23 @@ MIN_WORK = 512 * 4096**2
 
 def is_worthwhile(batch: InputBatch, hidden_size: int) -> bool:
     skipped = batch.num_tokens - batch.num_reqs
-    return bool(batch.has_prefill and skipped * hidden_size**2 >= MIN_WORK)
+    return batch.has_prefill and skipped * hidden_size**2 >= MIN_WORK
+
+
+def stoppable_layer(speculator: TargetDependentARSpeculator) -> Attention | None:
+    """The drafter's one layer with a cache, if it writes that before it attends."""
+    if speculator.dp_size > 1 or speculator.dcp_size > 1 or speculator.pcp_manager is not None:
+        return None  # A peer may be waiting in a later collective.
+    layers = speculator.vllm_config.compilation_config.static_forward_context
+    match [layers[name] for name in speculator.draft_attn_layer_names]:
+        case [Attention() as layer] if not layer.attn_backend.forward_includes_kv_cache_update:
+            return layer
+    return None
 
 
 def keep_last_tokens(
     speculator: TargetDependentARSpeculator, batch: InputBatch
-) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+) -> tuple[dict[str, Any] | None, dict[str, torch.Tensor]]:
     """Shrink the drafter's batch to each request's last token. Returns its metadata and slots."""
     inputs, num_reqs = speculator.input_buffers, batch.num_reqs
     last = speculator.last_token_indices[:num_reqs]

@@ -1,16 +1,14 @@
 """vLLM's Eagle and MTP speculators, on our graph managers, with the lean drafter and lookup."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -29,8 +27,13 @@ from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 from vllm_accel.worker.v2.spec_decode import prompt_steps
-from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
-from vllm_accel.worker.v2.spec_decode.graph_modes import EAGER, DraftGraphModes, draft_graph_modes
+from vllm_accel.worker.v2.spec_decode.base import (
+    MultimodalInputs,
+    VerifiedBatch,
+    propose_without_graphs,
+)
+from vllm_accel.worker.v2.spec_decode.candidates import CandidateRecorder, top_pairs
+from vllm_accel.worker.v2.spec_decode.graph_modes import choose_graph_modes
 from vllm_accel.worker.v2.spec_decode.lean.advance import advance
 from vllm_accel.worker.v2.spec_decode.lean.drafter import LeanDrafter
 from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
@@ -38,10 +41,6 @@ from vllm_accel.worker.v2.spec_decode.lean.lm_head import GreedyHead
 from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
-
-MultimodalInputs = tuple[list[torch.Tensor], torch.Tensor]
-# A tree's node gets its children from this many of the best tokens after it.
-_NUM_CANDIDATES = 16
 
 
 class AccelSpeculator(TargetDependentARSpeculator):
@@ -60,14 +59,13 @@ class AccelSpeculator(TargetDependentARSpeculator):
         super().__init__(vllm_config, device)
         self.context = context
         self.counters = counters
-        self.lookup: Lookup | None = None
+        self.lookup: Lookup | None = None  # set by the runner
         self.lean: LeanDrafter | None = None
         # The batch of `propose`, while its prompt tokens need only their keys and values.
         self._prompt_batch: InputBatch | None = None
         # vLLM has just made the first decode step's slots and attention metadata.
         self._first_step_ready = False
-        # A list while `first_candidates` runs.
-        self._kept_candidates: list[torch.Tensor] | None = None
+        self._recorder = CandidateRecorder()
 
     @property
     def greedy_head(self) -> GreedyHead | None:
@@ -87,25 +85,11 @@ class AccelSpeculator(TargetDependentARSpeculator):
         return None if self.prefill_cudagraph_manager.graphs else "no full graphs for the drafter"
 
     def padded_rows(self, num_reqs: int) -> int | None:
-        return int(self.decode_cudagraph_manager.dispatch(num_reqs, num_reqs, 1, 0).num_tokens)
+        return self.decode_cudagraph_manager.dispatch(num_reqs, num_reqs, 1, 0).num_tokens
 
     def draft(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
-        drafts = self.run_drafter(verified, depth)
+        drafts = propose_without_graphs(super().propose, verified, depth)
         self.revise(drafts, depth, verified.num_sampled, verified.num_wrong)
-        return drafts
-
-    def run_drafter(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
-        """The model's own drafts, without lookup's."""
-        drafts: torch.Tensor = super().propose(
-            *(verified.batch, verified.attn_metadata, verified.slot_mappings),
-            *(verified.hidden_states, verified.aux_hidden_states),
-            *(verified.num_sampled, verified.num_rejected),
-            *(verified.last_sampled, verified.next_prefill_tokens),
-            *(verified.temperature, verified.seeds, verified.dp_sync_state),
-            num_speculative_tokens=depth,
-            # Launch the drafter's kernels and not its graphs, which cannot be captured.
-            is_profile=True,
-        )
         return drafts
 
     def revise(
@@ -116,6 +100,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
         num_rejected: torch.Tensor,
         branches: Branches | None = None,
     ) -> None:
+        """Let lookup replace some of `drafts` in place, and fill a tree's `branches`."""
         if self.lookup is not None:
             # Unlike the batch's, the speculator's own indices are -1 in a dummy run.
             step = Drafted(self.idx_mapping, num_sampled, num_rejected, drafts, depth)
@@ -123,10 +108,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
 
     def first_candidates(self, verified: VerifiedBatch) -> torch.Tensor:
         """Run draft prefill. Returns (logit, token) pairs for each row's first draft."""
-        self._kept_candidates = []
-        self.run_drafter(verified, 1)
-        (candidates,), self._kept_candidates = self._kept_candidates, None
-        return candidates
+        return self._recorder.record(partial(propose_without_graphs, super().propose, verified, 1))
 
     def next_candidates(
         self,
@@ -143,8 +125,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
     def _candidates(self, hidden_states: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
         if self.greedy_head is not None:
             return self.greedy_head.top_candidates(hidden_states, idx_mapping)
-        logits, tokens = self.compute_draft_logits(hidden_states, 0).topk(_NUM_CANDIDATES)
-        return torch.stack([logits.float(), tokens.float()], dim=2).flatten(1)
+        return top_pairs(self.compute_draft_logits(hidden_states, 0)).flatten(1)
 
     def refresh_copies(self) -> None:
         if self.lean is not None:
@@ -210,10 +191,24 @@ class AccelSpeculator(TargetDependentARSpeculator):
         no_connector = self.vllm_config.kv_transfer_config is None
         if no_connector and prompt_steps.is_worthwhile(input_batch, self.hidden_size):
             self._prompt_batch = input_batch
-        drafts: torch.Tensor = super().propose(
-            *(input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states),
-            *(num_sampled, num_rejected, last_sampled, next_prefill_tokens, temperature, seeds),
-            *(dp_sync_state, dummy_run, skip_attn_for_dummy_run, mm_inputs, is_profile, depth),
+        drafts = super().propose(
+            input_batch,
+            attn_metadata,
+            slot_mappings,
+            last_hidden_states,
+            aux_hidden_states,
+            num_sampled,
+            num_rejected,
+            last_sampled,
+            next_prefill_tokens,
+            temperature,
+            seeds,
+            dp_sync_state,
+            dummy_run,
+            skip_attn_for_dummy_run,
+            mm_inputs,
+            is_profile,
+            depth,
         )
         self._prompt_batch = None
         self.revise(drafts, depth, num_sampled, num_rejected)
@@ -246,7 +241,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
         inputs = (attn_metadata, slot_mappings, num_tokens_across_dp)
         # A replayed piece cannot be cut short, so a narrow step keeps its graphs.
         eager, batch = cudagraph_runtime_mode == CUDAGraphMode.NONE, self._prompt_batch
-        layer = self._stoppable_layer() if batch or (skip_sample and eager) else None
+        layer = prompt_steps.stoppable_layer(self) if batch or (skip_sample and eager) else None
         if layer is None:
             super()._prefill(
                 num_reqs, num_tokens, *inputs, cudagraph_runtime_mode, mm_inputs, skip_sample
@@ -256,16 +251,6 @@ class AccelSpeculator(TargetDependentARSpeculator):
             self._run_model(num_tokens, *inputs, CUDAGraphMode.NONE, mm_inputs)
         if batch and not skip_sample:
             super()._prefill(num_reqs, num_reqs, *prompt_steps.keep_last_tokens(self, batch), None)
-
-    def _stoppable_layer(self) -> Attention | None:
-        """The drafter's one layer with a cache, if it writes that before it attends."""
-        if self.dp_size > 1 or self.dcp_size > 1 or self.pcp_manager is not None:
-            return None  # A peer may be waiting in a later collective.
-        layers = self.vllm_config.compilation_config.static_forward_context
-        match [layers[name] for name in self.draft_attn_layer_names]:
-            case [Attention() as layer] if not layer.attn_backend.forward_includes_kv_cache_update:
-                return layer
-        return None
 
     def compute_draft_logits(self, hidden_states: torch.Tensor, spec_step_idx: int) -> torch.Tensor:
         if self.lean is None or self.lean.sampling_head is None:
@@ -285,9 +270,9 @@ class AccelSpeculator(TargetDependentARSpeculator):
         spec_step_idx: int = 0,
         num_steps: int = 1,
     ) -> torch.Tensor:
-        if self._kept_candidates is not None:
-            self._kept_candidates.append(self._candidates(hidden_states, idx_mapping))
-            return argmax_candidates(self._kept_candidates[0])
+        if self._recorder.active:
+            candidates = self._candidates(hidden_states, idx_mapping)
+            return argmax_candidates(self._recorder.keep(candidates))
         if self.greedy_head is not None:
             return argmax_candidates(self._candidates(hidden_states, idx_mapping))
         return super().sample_draft(
@@ -323,7 +308,8 @@ class AccelSpeculator(TargetDependentARSpeculator):
         num_speculative_steps: int,
     ) -> None:
         inputs = (attn_metadata, slot_mappings, num_tokens_across_dp, cudagraph_runtime_mode)
-        head, group = self.greedy_head, self.only_cache_group() if attn_metadata else None
+        head = self.greedy_head
+        group = self.only_cache_group() if attn_metadata else None
         if head is None or attn_metadata is None or group is None:
             super()._fused_multi_step_decode(
                 num_reqs, num_tokens_padded, *inputs, num_speculative_steps
@@ -337,10 +323,10 @@ class AccelSpeculator(TargetDependentARSpeculator):
                 num_tokens_padded,
             )
         lasting = self.context.backend.lasting_draft_metadata_builders()
-        lasts = all(type(g.get_metadata_builder()) in lasting for g in self.attn_groups[group])
+        reusable = all(type(g.get_metadata_builder()) in lasting for g in self.attn_groups[group])
         # A lean greedy step has three kernels besides the model's own.
         for step in range(1, num_speculative_steps):
-            if not lasts or (step == 1 and not self._first_step_ready):
+            if not reusable or (step == 1 and not self._first_step_ready):
                 self._update_draft_decode_metadata(attn_metadata, num_reqs)
             self._prepare_eplb_forward(num_reqs)
             for_lm_head, for_next_step = self._run_model(num_tokens_padded, *inputs)
@@ -355,7 +341,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
-        modes = self._graph_modes(cudagraph_mode)
+        modes = choose_graph_modes(self, cudagraph_mode)
         self.prefill_cudagraph_manager = EaglePrefillGraphManager(
             self.prefill_cudagraph_manager, modes.prefill, self.context
         )
@@ -366,24 +352,6 @@ class AccelSpeculator(TargetDependentARSpeculator):
             fused=self.supports_decode_metadata_update,
         )
 
-    def _graph_modes(self, target_mode: CUDAGraphMode) -> DraftGraphModes:
-        if self.speculative_config.enforce_eager:
-            return EAGER
-        # A builder that looks at head counts must find the drafter's.
-        config = copy.copy(self.attn_vllm_config)
-        config.model_config = self.draft_model_config
-        support = attn_utils.get_attn_cg_support(
-            self.attn_groups, config, self.draft_attn_layer_names
-        )
-        modes = draft_graph_modes(target_mode, support.min_cg_support)
-        if modes.prefill != target_mode:
-            note_downgrade(
-                f"the drafter's graphs are {modes.prefill.name}, not {target_mode.name}, because "
-                f"{support.min_cg_attn_backend} supports no more for its shapes",
-                "Choose another attention_backend in --speculative-config.",
-            )
-        return modes
-
     def _build_drafter_attn_metadata(
         self,
         input_batch: InputBatch,
@@ -391,8 +359,10 @@ class AccelSpeculator(TargetDependentARSpeculator):
         slot_mappings: dict[str, torch.Tensor],
         cg_mode: CUDAGraphMode = CUDAGraphMode.NONE,
         for_capture: bool = False,
-    ) -> Any:
-        two_passes = self._prompt_batch is not None and self._stoppable_layer() is not None
+    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        two_passes = (
+            self._prompt_batch is not None and prompt_steps.stoppable_layer(self) is not None
+        )
         mode = CUDAGraphMode.NONE if two_passes else cg_mode
         self.counters.step(EaglePrefillGraphManager.role, mode)
         return super()._build_drafter_attn_metadata(
@@ -419,7 +389,7 @@ class AccelSpeculator(TargetDependentARSpeculator):
         step: int,
         causal: bool | Mapping[int, bool] = True,
         dcp_local_seq_lens: torch.Tensor | None = None,
-    ) -> Any:
+    ) -> dict[str, Any] | None:
         if self.context.backend.capabilities.host_lengths:
             # vLLM adds the step to this, but does not subtract the rejected tokens.
             first = max(step, 1)

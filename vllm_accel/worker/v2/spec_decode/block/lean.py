@@ -95,14 +95,14 @@ class LeanBlockDrafter:
         backend: DeviceBackend,
         model: Any,
         target_model: nn.Module,
-        own_head_reason: str | None,
+        original_head_reason: str | None,
     ) -> None:
         self._model = model
         matmul, vocab_size = backend.low_precision_matmul(), config.model_config.get_vocab_size()
         markov_head = getattr(model.model, "markov_head", None)
         layers = quantise_layers(model, target_model, matmul)
         reason = (
-            own_head_reason
+            original_head_reason
             or unsupported_reason(model, model.config.hidden_size, vocab_size, matmul)
             or (markov_head and _markov_reason(markov_head.markov_w2, matmul))
         )

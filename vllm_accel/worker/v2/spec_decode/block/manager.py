@@ -8,7 +8,8 @@ from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManag
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 
 
-class BlockGraphManager(DFlashCudaGraphManager, RoleGraphManager):
+# vLLM's manager gives `capture` other parameters than its base class does.
+class BlockGraphManager(DFlashCudaGraphManager, RoleGraphManager):  # type: ignore[misc]
     """One graph for each batch size and each length of block."""
 
     role = "draft_decode"

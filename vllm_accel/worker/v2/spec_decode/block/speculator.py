@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,14 +24,17 @@ from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.worker.v2.spec_decode.base import VerifiedBatch
+from vllm_accel.worker.v2.spec_decode.base import (
+    MultimodalInputs,
+    VerifiedBatch,
+    propose_without_graphs,
+)
 from vllm_accel.worker.v2.spec_decode.block.lean import MAX_DRAFTS, BlockHead, LeanBlockDrafter
 from vllm_accel.worker.v2.spec_decode.block.manager import BlockGraphManager
+from vllm_accel.worker.v2.spec_decode.candidates import NUM_CANDIDATES, CandidateRecorder, top_pairs
 from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
 from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
 from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
-
-_NUM_CANDIDATES = 16  # for each position of a tree
 
 
 def _with_index_minus_one(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,7 +58,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         context: GraphContext,
         counters: StepCounters,
     ) -> None:
-        self._ceiling: int = vllm_config.num_speculative_tokens
+        self._max_depth: int = vllm_config.num_speculative_tokens
         super().__init__(vllm_config, device)
         self.context, self.counters = context, counters
         self.lookup: Lookup | None = None
@@ -61,11 +66,12 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         # vLLM's input kernel copies each row's settings by its index, a pad row's too.
         self.temperature = _with_index_minus_one(self.temperature)
         self.seeds = _with_index_minus_one(self.seeds)
-        self._anchor_tokens = self.num_query_per_req - self._ceiling  # 1 if it drafts nothing
+        # 1 if a block's first token, the last sampled one, gives no draft. Otherwise 0.
+        self._anchor_tokens = self.num_query_per_req - self._max_depth
         # By depth, the attributes with which vLLM's code drafts a block of that many tokens.
-        self._layouts = {self._ceiling: self._layout(self._ceiling)}
+        self._layouts = {self._max_depth: self._layout(self._max_depth)}
         self._capturing = False
-        self._kept_candidates: list[torch.Tensor] | None = None  # set while it drafts a tree
+        self._recorder = CandidateRecorder()
 
     def _layout(self, depth: int) -> dict[str, Any]:
         columns = torch.arange(depth, dtype=torch.int32, device=self.device)
@@ -78,7 +84,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
 
     @contextmanager
     def _at_depth(self, depth: int) -> Iterator[None]:
-        """Draft a block no longer than `depth`, if that has graphs. A wide batch pays by token."""
+        """Draft blocks of `depth` tokens, which cost less than full ones, if it has a layout."""
         before = self._layouts[self.num_speculative_steps]
         self.__dict__.update(self._layouts.get(depth, before))
         try:
@@ -104,7 +110,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         if lean and not self.context_kv_only:
             self.lean = LeanBlockDrafter(
                 *(self.vllm_config, self.context.backend, self.model, target_model),
-                own_head_reason=self._own_head_reason(),
+                original_head_reason=self._original_head_reason(),
             )
 
     def _has_plain_model(self) -> bool:
@@ -114,7 +120,8 @@ class AccelDFlashSpeculator(DFlashSpeculator):
 
         return type(self.model) in (DFlashQwen3ForCausalLM, Qwen3DSparkForCausalLM)
 
-    def _own_head_reason(self) -> str | None:
+    def _original_head_reason(self) -> str | None:
+        """Why the lean drafter must leave the LM head alone, if it must."""
         if self.use_draft_logits or self.enable_adaptive_verification:
             return "its exact logits are needed"
         return None
@@ -173,37 +180,26 @@ class AccelDFlashSpeculator(DFlashSpeculator):
 
     def block_candidates(self, verified: VerifiedBatch) -> torch.Tensor:
         """Draft a whole block. Returns (logit, token) pairs [rows, k, count, 2], best first."""
-        self._kept_candidates = []
-        self._run_drafter(verified, self._ceiling)
-        (candidates,), self._kept_candidates = self._kept_candidates, None
-        return candidates.unflatten(0, (-1, self._ceiling))
+        candidates = self._recorder.record(partial(self._run_drafter, verified, self._max_depth))
+        return candidates.unflatten(0, (-1, self._max_depth))
 
     def _candidates(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        if head := self._lean_head(len(hidden_states)):
-            logits, tokens = head.top_candidates(hidden_states).unflatten(1, (-1, 2)).unbind(2)
-            logits, best = logits.topk(min(_NUM_CANDIDATES, logits.shape[1]))
-            tokens = tokens.gather(1, best)
-            # Some tokens lie in two of the lean LM head's blocks.
-            logits[:, 1:].masked_fill_(tokens[:, 1:] == tokens[:, :-1], -torch.inf)
-        else:
-            logits, tokens = self.compute_draft_logits(hidden_states, 0).topk(_NUM_CANDIDATES)
-        return torch.stack([logits.float(), tokens.float()], dim=2)
+        if (head := self._lean_head(len(hidden_states))) is None:
+            return top_pairs(self.compute_draft_logits(hidden_states, 0))
+        logits, tokens = head.top_candidates(hidden_states).unflatten(1, (-1, 2)).unbind(2)
+        logits, best = logits.topk(min(NUM_CANDIDATES, logits.shape[1]))
+        tokens = tokens.gather(1, best)
+        # Some tokens lie in two of the lean LM head's blocks.
+        logits[:, 1:].masked_fill_(tokens[:, 1:] == tokens[:, :-1], -torch.inf)
+        return torch.stack([logits, tokens], dim=2)
 
     def _run_drafter(self, verified: VerifiedBatch, depth: int) -> None:
         if self.draft_logits is not None:
             self.temperature.copy_(verified.temperature)
             self.seeds.copy_(verified.seeds)
+        verified = replace(verified, temperature=self.temperature, seeds=self.seeds)
         with self._at_depth(depth):
-            super().propose(
-                *(verified.batch, verified.attn_metadata, verified.slot_mappings),
-                *(verified.hidden_states, verified.aux_hidden_states),
-                *(verified.num_sampled, verified.num_rejected),
-                *(verified.last_sampled, verified.next_prefill_tokens),
-                *(self.temperature, self.seeds, verified.dp_sync_state),
-                num_speculative_tokens=depth,
-                # Launch the drafter's kernels and not its graphs, which cannot be captured.
-                is_profile=True,
-            )
+            propose_without_graphs(super().propose, verified, depth)
 
     def revise(
         self,
@@ -213,7 +209,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         depth: int,
         branches: Branches | None = None,
     ) -> torch.Tensor:
-        drafts: torch.Tensor = self.draft_tokens[: batch.num_reqs]
+        drafts = self.draft_tokens[: batch.num_reqs]
         if self.lookup is not None:
             step = Drafted(batch.idx_mapping, num_sampled, num_wrong, drafts, depth)
             self.lookup.revise(step, self.temperature, self.draft_logits, branches)
@@ -235,16 +231,30 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         dp_sync_state: DPSyncState | None = None,
         dummy_run: bool = False,
         skip_attn_for_dummy_run: bool = False,
-        mm_inputs: tuple[list[torch.Tensor], torch.Tensor] | None = None,
+        mm_inputs: MultimodalInputs | None = None,
         is_profile: bool = False,
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
-        depth = self._ceiling if num_speculative_tokens is None else num_speculative_tokens
+        depth = self._max_depth if num_speculative_tokens is None else num_speculative_tokens
         with self._at_depth(depth):
-            block: torch.Tensor = super().propose(
-                *(input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states),
-                *(num_sampled, num_rejected, last_sampled, next_prefill_tokens, temperature, seeds),
-                *(dp_sync_state, dummy_run, skip_attn_for_dummy_run, mm_inputs, is_profile, depth),
+            block = super().propose(
+                input_batch,
+                attn_metadata,
+                slot_mappings,
+                last_hidden_states,
+                aux_hidden_states,
+                num_sampled,
+                num_rejected,
+                last_sampled,
+                next_prefill_tokens,
+                temperature,
+                seeds,
+                dp_sync_state,
+                dummy_run,
+                skip_attn_for_dummy_run,
+                mm_inputs,
+                is_profile,
+                depth,
             )
         if dummy_run:  # Its rows have the indices of real requests, which lookup would learn from.
             return block
@@ -252,7 +262,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # A step may verify deeper than it drafts.
-        return int(min(num_reqs * (self._ceiling + 1), self.max_num_tokens))
+        return min(num_reqs * (self._max_depth + 1), self.max_num_tokens)
 
     def _prepare_graph_replay(
         self,
@@ -278,7 +288,7 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         step: int,
         causal: bool | Mapping[int, bool] = True,
         dcp_local_seq_lens: torch.Tensor | None = None,
-    ) -> Any:
+    ) -> dict[str, Any] | None:
         if batch_desc.cg_mode != CUDAGraphMode.FULL:
             self.counters.step(BlockGraphManager.role, batch_desc.cg_mode)
         if self.context.backend.capabilities.host_lengths:
@@ -320,9 +330,8 @@ class AccelDFlashSpeculator(DFlashSpeculator):
         spec_step_idx: int = 0,
         num_steps: int = 1,
     ) -> torch.Tensor:
-        if self._kept_candidates is not None:
-            self._kept_candidates.append(self._candidates(hidden_states))
-            return self._kept_candidates[0][:, 0, 1].long()
+        if self._recorder.active:
+            return self._recorder.keep(self._candidates(hidden_states))[:, 0, 1].long()
         if head := self._lean_head(len(hidden_states)):
             return head.best_tokens(hidden_states)
         return super().sample_draft(
@@ -332,12 +341,14 @@ class AccelDFlashSpeculator(DFlashSpeculator):
 
 
 class AccelDSparkSpeculator(AccelDFlashSpeculator, DSparkSpeculator):
+    """DFlash with a Markov head, through which each draft depends on the one before."""
+
     def _layout(self, depth: int) -> dict[str, Any]:
         rows = torch.arange(self.max_num_reqs, device=self.device)
         return super()._layout(depth) | {"_anchor_idx": rows * (depth + self._anchor_tokens)}
 
-    def _own_head_reason(self) -> str | None:
-        return "dspark_draft_topk is set" if self._draft_topk else super()._own_head_reason()
+    def _original_head_reason(self) -> str | None:
+        return "dspark_draft_topk is set" if self._draft_topk else super()._original_head_reason()
 
     def _sample_sequential(self, num_reqs: int, head_hidden: torch.Tensor) -> None:
         num_drafts = num_reqs * self.num_speculative_steps
