@@ -17,7 +17,7 @@ class LowPrecisionMatmul(ABC):
 
     @abstractmethod
     def __init__(self, weight: torch.Tensor, sensitive: bool = False) -> None:
-        """Copy `weight`, which must have no `refusal`. A `sensitive` one gets 8 bits or more."""
+        """Copy `weight`, which must be supported. A `sensitive` one gets 8 bits or more."""
 
     @staticmethod
     @abstractmethod

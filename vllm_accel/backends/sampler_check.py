@@ -42,8 +42,15 @@ def _gumbel_fault(logits: torch.Tensor, seeds: torch.Tensor, device: torch.devic
     """The noise is a hash of seed, position and token, so each row has one right answer."""
     rows = torch.arange(_ROWS, device="cpu")
     positions = rows * 1009
-    inputs = (logits, rows.int(), logits.new_ones(_ROWS), seeds, positions)
-    drawn = gumbel.gumbel_sample(*(tensor.to(device) for tensor in inputs), False, False)
+    drawn = gumbel.gumbel_sample(
+        logits.to(device),
+        rows.int().to(device),
+        logits.new_ones(_ROWS).to(device),
+        seeds.to(device),
+        positions.to(device),
+        apply_temperature=False,
+        is_drafting=False,
+    )
     scores = logits.numpy() + gumbel_noise(seeds.numpy(), positions.numpy(), _VOCAB)
     # Rounding may decide between two tokens that nearly tie.
     is_best = scores >= scores.max(axis=1, keepdims=True) - 1e-3

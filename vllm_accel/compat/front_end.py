@@ -5,18 +5,21 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @cache
 def check_arguments_first(check: Callable[[Any], None]) -> None:
     """Let `check` see the engine's arguments before vLLM reads the model.
 
-    vLLM's own validation comes before every platform hook, and names no hint. This can go when
-    `Platform` gets a hook on `EngineArgs`.
+    vLLM's own validation comes before every platform hook, and its errors give no hint. This can
+    go when `Platform` gets a hook on `EngineArgs`.
     """
     from vllm.engine.arg_utils import EngineArgs
 
@@ -85,16 +88,25 @@ def keep_settings_beside_speculators() -> None:
 
     override = arg_utils.maybe_override_with_speculators
 
-    def override_apart(*, vllm_speculative_config: Any, **kwargs: Any) -> tuple[str, Any, Any]:
-        model, tokenizer, implied = override(**kwargs)
+    def override_apart(
+        model: str,
+        tokenizer: str | None,
+        trust_remote_code: bool,
+        revision: str | None = None,
+        vllm_speculative_config: dict[str, Any] | None = None,
+        hf_token: bool | str | None = None,
+        **hub_options: object,
+    ) -> tuple[str, str | None, dict[str, Any] | None]:
+        model, tokenizer, implied = override(
+            model, tokenizer, trust_remote_code, revision, None, hf_token, **hub_options
+        )
         if implied is None or not isinstance(vllm_speculative_config, dict | None):
             return model, tokenizer, vllm_speculative_config
         settings = SpeculatorsSettings(vllm_speculative_config or {})
         settings.implied = implied
         return model, tokenizer, settings
 
-    # vLLM's one caller passes every argument by keyword.
-    arg_utils.maybe_override_with_speculators = override_apart  # type: ignore[assignment]
+    arg_utils.maybe_override_with_speculators = override_apart
 
 
 @cache
@@ -177,13 +189,17 @@ def launch_engines_within(context: Callable[[], AbstractContextManager[None]]) -
     """
     from vllm.v1.engine import utils
 
-    launch = utils.launch_core_engines
+    def within_context(
+        launch: Callable[_Arguments, AbstractContextManager[_Result]],
+    ) -> Callable[_Arguments, AbstractContextManager[_Result]]:
+        @contextmanager
+        def launch_within(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Iterator[_Result]:
+            with context(), launch(*args, **kwargs) as launched:
+                yield launched
 
-    @contextmanager
-    def launch_within(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        with context(), launch(*args, **kwargs) as launched:
-            yield launched
+        return launch_within
 
+    launch = within_context(utils.launch_core_engines)
     for name in ("v1.engine.utils", "v1.engine.core_client", "entrypoints.cli.serve"):
         if module := sys.modules.get(f"vllm.{name}"):  # a later import gets it from `utils`
-            vars(module)["launch_core_engines"] = launch_within
+            vars(module)["launch_core_engines"] = launch

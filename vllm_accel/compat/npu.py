@@ -7,9 +7,15 @@ from collections.abc import Callable
 from functools import cache, partial, wraps
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from vllm_accel.errors import AccelError
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from vllm.config import ModelConfig, VllmConfig
+
+_Arguments = ParamSpec("_Arguments")
 
 
 def stand_in_for_gluon() -> None:
@@ -38,7 +44,7 @@ def alias_cuda_to_npu() -> None:
     from torch_npu import npu
     from vllm.utils import torch_utils
 
-    def graph(npu_graph: Any, pool: Any = None, stream: Any = None, **options: Any) -> Any:
+    def graph(npu_graph: Any, pool: Any = None, stream: Any = None, **options: object) -> Any:
         # The fourth positional argument means another thing to torch_npu.
         return npu.graph(npu_graph, pool=pool, stream=stream, **options)
 
@@ -60,7 +66,7 @@ def copy_instead_of_uva() -> None:
     """
     from vllm.v1.worker.gpu import buffer_utils
 
-    buffer_utils.is_uva_available = lambda: False
+    buffer_utils.is_uva_available = cache(lambda: False)
 
 
 def weak_refs_from_torch_npu() -> None:
@@ -94,9 +100,7 @@ def keys_before_values() -> None:
     from vllm.config import get_current_vllm_config
     from vllm.v1.worker import utils
 
-    create = utils.create_kv_cache_views
-
-    def rearrange(view: Any) -> Any:  # [num_blocks, 2, block_size, width]
+    def rearrange(view: "Tensor") -> "Tensor":  # [num_blocks, 2, block_size, width]
         if view.transpose(0, 1).is_contiguous():
             return view
         if not view.is_contiguous():
@@ -106,12 +110,19 @@ def keys_before_values() -> None:
             )
         return view.view(2, len(view), *view.shape[2:]).transpose(0, 1)
 
-    def create_rearranged(*args: Any, **kwargs: Any) -> list[Any]:
-        views: list[Any] = create(*args, **kwargs)
-        whole_pages = get_current_vllm_config().model_config.is_hybrid
-        return views if whole_pages else [rearrange(view) for view in views]
+    def rearranging(
+        create: Callable[_Arguments, list["Tensor"]],
+    ) -> Callable[_Arguments, list["Tensor"]]:
+        def create_rearranged(
+            *args: _Arguments.args, **kwargs: _Arguments.kwargs
+        ) -> list["Tensor"]:
+            views = create(*args, **kwargs)
+            whole_pages = get_current_vllm_config().model_config.is_hybrid
+            return views if whole_pages else [rearrange(view) for view in views]
 
-    utils.create_kv_cache_views = create_rearranged
+        return create_rearranged
+
+    utils.create_kv_cache_views = rearranging(utils.create_kv_cache_views)
 
 
 def fix_tiles(tiles: dict[str, dict[str, int]]) -> None:
@@ -134,8 +145,8 @@ def fix_tiles(tiles: dict[str, dict[str, int]]) -> None:
 def copy_states_whole() -> None:
     """Move each recurrent state between cache blocks with one program, and not sixteen.
 
-    Nearly all such programs have nothing to move. A GPU drops them side by side, but an NPU's
-    40 cores take them in turn. This can go when the count is a heuristic of the kernel.
+    Nearly all such programs have nothing to move. A GPU ends them in parallel, but an NPU's
+    40 cores run them in turn. This can go when the count is a heuristic of the kernel.
     """
     from vllm.v1.worker import mamba_utils
 
@@ -143,7 +154,9 @@ def copy_states_whole() -> None:
 
 
 @cache
-def before_weights_load(prepare: Callable[[Any, Any, Any], None]) -> None:
+def before_weights_load(
+    prepare: Callable[["nn.Module", "VllmConfig", "ModelConfig"], None],
+) -> None:
     """Call `prepare(model, vllm_config, model_config)` as soon as a model's layers are built.
 
     vLLM has no hook between building a model and loading it. This can go when it gets one.
@@ -152,8 +165,13 @@ def before_weights_load(prepare: Callable[[Any, Any, Any], None]) -> None:
 
     create = BaseModelLoader.create_model
 
-    def create_prepared(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        model = create(loader, vllm_config, model_config, prefix)
+    def create_prepared(
+        self: BaseModelLoader,
+        vllm_config: "VllmConfig",
+        model_config: "ModelConfig",
+        prefix: str = "",
+    ) -> "nn.Module":
+        model = create(self, vllm_config, model_config, prefix)
         prepare(model, vllm_config, model_config)
         return model
 
@@ -200,13 +218,15 @@ def fuse_transformers_rotary(fused: Callable[..., Any]) -> None:
     from transformers.models.qwen2 import modeling_qwen2
     from transformers.models.qwen3 import modeling_qwen3
 
-    def apply(stock: Callable[..., Any], q: Any, *others: Any) -> Any:
+    def apply(
+        stock: Callable[..., Any], q: "Tensor", k: "Tensor", cos: "Tensor", sin: "Tensor"
+    ) -> Any:
         # vLLM also traces the caller, with proxies for tensors.
         on_npu = isinstance(q, torch.Tensor) and q.device.type == "npu"
-        return (fused if on_npu else stock)(q, *others)
+        return (fused if on_npu else stock)(q, k, cos, sin)
 
     for module in (modeling_llama, modeling_qwen2, modeling_qwen3):
-        module.apply_rotary_pos_emb = partial(apply, module.apply_rotary_pos_emb)  # type: ignore[attr-defined]
+        module.apply_rotary_pos_emb = partial(apply, module.apply_rotary_pos_emb)
 
 
 @cache
@@ -223,7 +243,7 @@ def fuse_transformers_add_norm() -> None:
 
     def fused(stock: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(stock)  # vLLM reads the signature
-        def forward(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward(layer: Any, hidden_states: Any, *args: object, **kwargs: object) -> Any:
             norm = layer.post_attention_layernorm
             # vLLM also traces the layer, and Transformers' own norm takes no residual.
             if args or not (isinstance(hidden_states, torch.Tensor) and isinstance(norm, RMSNorm)):

@@ -1,4 +1,4 @@
-"""Patches that make a server's processes end rightly when one of them is killed."""
+"""Patches that make a server's processes end properly when one of them is killed."""
 
 import multiprocessing
 import os
@@ -39,7 +39,7 @@ def end_children_with_parent() -> None:
         setattr(resolve_name(owner), name, staticmethod(partial(_run_child, path)))
 
 
-def _run_child(path: str, /, *args: Any, **kwargs: Any) -> None:
+def _run_child(path: str, /, *args: object, **kwargs: object) -> None:
     end_with_parent()
     # A forked child has inherited the patch, and a spawned one has not.
     (_stock_mains.get(path) or resolve_name(path))(*args, **kwargs)
@@ -62,7 +62,7 @@ def end_with_parent() -> None:
 def fail_when_the_engine_dies() -> None:
     """End `vllm serve` with status 1 if its engine has died.
 
-    vLLM ends it with 0, which `Restart=on-failure` takes for a wish to stop. This can go when
+    vLLM ends it with 0, which `Restart=on-failure` takes for a deliberate stop. This can go when
     `serve_http` and `run_headless` raise.
     """
     _fail_headless_server()
@@ -75,13 +75,13 @@ def fail_when_the_engine_dies() -> None:
 def _fail_http_server(entry: ModuleType) -> None:
     serve = entry.serve_http
 
-    async def serve_or_fail(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:
+    async def serve_or_fail(app: Any, *args: object, **kwargs: object) -> Awaitable[None]:
         if multiprocessing.current_process().name.startswith("ApiServer"):  # one of several
             end_with_parent()
         engine = app.state.engine_client
         shut_down, asked_to_stop = engine.shutdown, threading.Event()
 
-        def note_and_shut_down(*args: Any, **kwargs: Any) -> None:
+        def note_and_shut_down(*args: object, **kwargs: object) -> None:
             asked_to_stop.set()
             shut_down(*args, **kwargs)
 

@@ -55,7 +55,7 @@ def stopping_before_attention(layer: Any) -> Iterator[None]:
     This can go when its `skip_sample` leaves them out.
     """
 
-    def stop(*_args: Any, **_kwargs: Any) -> None:
+    def stop(*_args: object, **_kwargs: object) -> None:
         raise _CacheWritten
 
     with patched(layer.impl, "forward", stop), suppress(_CacheWritten):
@@ -97,7 +97,7 @@ def attention_replaced(layers: Iterable[Any], attend: Callable[..., None]) -> It
         _cache: Any,
         metadata: Any,
         output: Any,
-        **_scales: Any,
+        **_scales: object,
     ) -> None:
         attend(layer, query, metadata.block_table, output)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,11 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 def ints(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.tensor(values, dtype=dtype).to(device)
+
+
+def stand_in(**attributes: object) -> Any:
+    """Takes the place of an engine's object. It has only what the code under test reads."""
+    return SimpleNamespace(**attributes)
 
 
 @contextmanager

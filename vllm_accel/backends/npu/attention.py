@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -220,7 +220,7 @@ class NpuAttentionBackend(AttentionBackend):
         return NpuAttentionImpl
 
     @staticmethod
-    def get_builder_cls() -> Any:
+    def get_builder_cls() -> type[NpuMetadataBuilder]:
         return NpuMetadataBuilder
 
     @staticmethod

@@ -16,8 +16,16 @@ from vllm.distributed.device_communicators.xpu_communicator import XpuCommunicat
 class NpuCommunicator(XpuCommunicator):
     """vLLM captures graphs only under its CUDA communicator or this one, which is plain torch."""
 
-    def __init__(self, *args: Any, use_all2all: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # given `use_all2all`, it would log that this is an XPU
+    def __init__(
+        self,
+        cpu_group: dist.ProcessGroup,
+        device: torch.device | None = None,
+        device_group: dist.ProcessGroup | None = None,
+        unique_name: str = "",
+        use_all2all: bool = False,
+    ) -> None:
+        # Given `use_all2all`, it would log that this is an XPU.
+        super().__init__(cpu_group, device, device_group, unique_name)
         self.use_all2all = use_all2all and self.is_ep_communicator
         if self.use_all2all:
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)

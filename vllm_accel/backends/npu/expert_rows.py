@@ -5,6 +5,7 @@ How many tokens each expert has stays on the device, so a graph can hold the who
 
 from typing import Any
 
+import torch
 import torch_npu
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
@@ -36,7 +37,15 @@ class ExpertRows:
             quant_mode=_DYNAMIC_INT8 if quantise else _UNQUANTISED,
         )
 
-    def matmul(self, rows: Tensor, weight: Tensor, **scaling: Any) -> Tensor:
+    def matmul(
+        self,
+        rows: Tensor,
+        weight: Tensor,
+        bias: list[Tensor] | None = None,  # this and the rest are for int8 rows
+        scale: list[Tensor] | None = None,
+        per_token_scale: list[Tensor] | None = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> Tensor:
         """Each row times its expert's `weight`, which is [local experts, inputs, outputs]."""
         products: list[Tensor] = torch_npu.npu_grouped_matmul(
             [rows],
@@ -45,7 +54,10 @@ class ExpertRows:
             group_list_type=COUNTS,
             group_type=0,
             split_item=2,
-            **scaling,
+            bias=bias,
+            scale=scale,
+            per_token_scale=per_token_scale,
+            output_dtype=output_dtype,
         )
         return products[0]
 

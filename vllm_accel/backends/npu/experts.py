@@ -21,7 +21,8 @@ from vllm_accel.config.modelslim import FLOAT
 from vllm_accel.errors import AccelError
 
 
-class NpuExpertsMethod(GroupedMethod, UnquantizedFusedMoEMethod):
+# vLLM's class is also an `nn.Module`, whose `apply` it hides in the same way.
+class NpuExpertsMethod(GroupedMethod, UnquantizedFusedMoEMethod):  # type: ignore[misc]
     """16-bit weights, which vLLM creates and loads."""
 
     def run_experts(self, layer: Any, batch: ExpertRows) -> Tensor:
@@ -47,12 +48,14 @@ def _unsupported_needs(layer: RoutedExperts) -> Iterator[str]:
 # compressed-tensors matches a layer by its class's name, so that has to keep "RoutedExperts".
 @RoutedExperts.register_oot
 class NpuRoutedExperts(RoutedExperts):
+    _expert_map: Tensor | None  # None if this rank has every expert
+
     def update_expert_map_info(self) -> None:
         super().update_expert_map_info()
-        every = self._expert_map is None
-        places = range(self.global_num_experts) if every else self._expert_map.tolist()
+        expert_map = self._expert_map
+        places = range(self.global_num_experts) if expert_map is None else expert_map.tolist()
         local = [expert for expert, place in enumerate(places) if place >= 0]
-        # vLLM deals experts in turn only under a flag that is refused.
+        # They are consecutive, since round-robin placement is refused.
         assert local[-1] - local[0] == len(local) - 1
         self.local_range = [local[0], local[-1] + 1]
 

@@ -6,7 +6,7 @@ import torch_npu
 from vllm_accel.backends.low_precision import LowPrecisionMatmul, round_weight
 from vllm_accel.backends.npu.weight_limits import MAX_SIDE
 
-# A head may need several calls.
+# An LM head may need several calls.
 OUTPUTS_PER_CALL = MAX_SIDE // 128 * 128
 # Where the original weight takes over. Not measured on a chip.
 MAX_ROWS = 64

@@ -32,7 +32,7 @@ class NpuInt8ExpertsMethod(GroupedMethod):
         hidden_size: int,
         intermediate_size_per_partition: int,
         params_dtype: torch.dtype,
-        **attributes: Any,
+        **attributes: object,  # for vLLM's loader, on each parameter
     ) -> None:
         inner = intermediate_size_per_partition
         self._fuses_swiglu = (

@@ -4,7 +4,7 @@ Norm and rotary are providers of vLLM's IR operators, which also reaches their s
 the scaled rotaries, and the norms that the Transformers backend puts in.
 """
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
 import torch_npu
@@ -115,6 +115,19 @@ def rotate_query_and_key(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tupl
     return q.transpose(1, 2), k.transpose(1, 2)
 
 
+class _RotaryScaling(TypedDict, total=False):
+    """The keyword-only arguments of `MRotaryEmbedding`, whose defaults stay vLLM's."""
+
+    positions_factor: int
+    scaling_factor: float | None
+    beta_fast: int
+    beta_slow: int
+    mscale: float | None
+    mscale_all_dim: float | None
+    attention_factor: float | None
+    truncate: bool
+
+
 @MRotaryEmbedding.register_oot
 class NpuMRotaryEmbedding(MRotaryEmbedding):
     """`npu_mrope` lists the sections that it takes, and Qwen3.5's are not among them.
@@ -122,8 +135,24 @@ class NpuMRotaryEmbedding(MRotaryEmbedding):
     So each token gets its own row of cosines and sines, and the plain rotary reads those.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    axes: Tensor
+
+    def __init__(
+        self,
+        head_size: int,
+        rotary_dim: int,
+        max_position_embeddings: int,
+        base: float,
+        is_neox_style: bool,
+        dtype: torch.dtype,
+        mrope_section: list[int] | None = None,
+        mrope_interleaved: bool = False,
+        **scaling: Unpack[_RotaryScaling],
+    ) -> None:
+        sizes = (head_size, rotary_dim, max_position_embeddings)
+        super().__init__(
+            *sizes, base, is_neox_style, dtype, mrope_section, mrope_interleaved, **scaling
+        )
         sections = self.mrope_section or [self.rotary_dim // 2]
         if self.mrope_interleaved:
             axes = torch.arange(3)[:, None].expand(3, sum(sections))
@@ -149,8 +178,7 @@ class NpuRMSNormGated(RMSNormGated):
     def forward_oot(self, x: Tensor, z: Tensor | None = None) -> Tensor:
         plain = self.norm_before_gate and self.group_size is None and self.activation != "sigmoid"
         if z is None or not _fits(plain, "a gated norm with groups or another gate"):
-            gated: Tensor = self.forward_native(x, z)
-            return gated
+            return self.forward_native(x, z)
         normed: Tensor = torch_npu.npu_rms_norm(x, self.weight, self.eps)[0]
         return normed * torch.nn.functional.silu(z)
 

@@ -5,13 +5,14 @@ The operator's own tree mode serves latent attention only, and TND takes no such
 
 from collections.abc import Hashable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch_npu
 from vllm.model_executor.layers.attention import Attention
 
 from vllm_accel.backends.base import TreeMask
+from vllm_accel.backends.npu.attention import NpuAttentionImpl
 from vllm_accel.backends.npu.fused_attention import PagedCache
 from vllm_accel.backends.npu.graph_parameters import run_or_capture
 
@@ -21,9 +22,8 @@ _FULL_MASK = 1  # a value of `sparse_mode`
 @cache
 def _bits(device: torch.device) -> torch.Tensor:
     """Each bit of an int64. Shifts would leave the AI core. A warm-up pass makes this first."""
-    return (torch.ones(64, dtype=torch.int64, device="cpu") << torch.arange(64, device="cpu")).to(
-        device
-    )
+    ones = torch.ones(64, dtype=torch.int64, device="cpu")
+    return (ones << torch.arange(64, device="cpu")).to(device)
 
 
 def hidden_keys(mask: TreeMask, num_keys: int, window: int | None) -> torch.Tensor:
@@ -86,7 +86,8 @@ class NpuTreeAttention:
     def __call__(
         self, layer: Attention, query: torch.Tensor, block_table: torch.Tensor, output: torch.Tensor
     ) -> None:
-        mask, impl, cache = self._mask, layer.impl, PagedCache.of(layer.kv_cache)
+        mask, cache = self._mask, PagedCache.of(layer.kv_cache)
+        impl = cast(NpuAttentionImpl, layer.impl)
         rows, block_size, window = len(mask.seq_lens), cache.keys.shape[1], impl.sliding_window
         if window not in self._hidden:
             self._hidden[window] = hidden_keys(mask, block_table.shape[1] * block_size, window)

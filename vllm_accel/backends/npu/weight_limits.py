@@ -28,21 +28,25 @@ def other_quantisation(model: "ModelConfig") -> str:
     return ", ".join(dict.fromkeys(_other_schemes(settings)))
 
 
-def other_modelslim_types(config: "VllmConfig") -> str:
+def _modelslim_description(config: "VllmConfig") -> modelslim.Description | None:
     if config.model_config.quantization != modelslim.METHOD:
-        return ""
-    assert config.quant_config is not None
-    return ", ".join(config.quant_config.description.unsupported)
+        return None
+    checkpoint: Any = config.quant_config  # a `ModelSlimConfig`, whose layers import this module
+    return checkpoint.description
+
+
+def other_modelslim_types(config: "VllmConfig") -> str:
+    description = _modelslim_description(config)
+    return "" if description is None else ", ".join(description.unsupported)
 
 
 def drafter_misses_rotation(config: "VllmConfig") -> str:
     """`modelslim.rotation` can undo it only where a plain projection reads the hidden states."""
-    spec = config.speculative_config
-    if config.model_config.quantization != modelslim.METHOD or spec is None:
+    spec, description = config.speculative_config, _modelslim_description(config)
+    if description is None or spec is None:
         return ""
-    assert config.quant_config is not None
     drafter = spec.draft_model_config
-    if not config.quant_config.description.rotation_file or drafter is None or spec.method == "mtp":
+    if not description.rotation_file or drafter is None or spec.method == "mtp":
         return ""
     if spec.method != "eagle3":
         return str(spec.method)

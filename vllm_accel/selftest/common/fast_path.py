@@ -1,10 +1,10 @@
 """The fast path's own kernels. A pad row has index -1."""
 
-from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from vllm_accel.selftest.compare import expect_close, expect_equal, ints
+from vllm_accel.selftest.compare import expect_close, expect_equal, ints, stand_in
 from vllm_accel.selftest.registry import check
 from vllm_accel.worker.v2.round import kernels, processors
 from vllm_accel.worker.v2.round.buffers import FIRST_TOKEN, NUM_DRAFTED, NUM_REJECTED, NUM_SAMPLED
@@ -22,7 +22,7 @@ _REQUESTS, _DEPTHS, _PARENTS = (
 _TOKENS = [5, 2060, 7, 6, 8, 9]
 
 
-def buffers_for(device: torch.device, rows: int, query_len: int) -> SimpleNamespace:
+def buffers_for(device: torch.device, rows: int, query_len: int) -> Any:
     """What the kernels use of `RoundBuffers` and of vLLM's `InputBatch`, filled with 9."""
 
     def filled(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -31,7 +31,7 @@ def buffers_for(device: torch.device, rows: int, query_len: int) -> SimpleNamesp
     tokens, long = rows * query_len, torch.int64
     by_token = ("input_ids", "draft_sampled", "expanded_local_pos", "parents")
     long_by_token = ("positions", "expanded_idx_mapping", "readable_expanded_idx_mapping")
-    return SimpleNamespace(
+    return stand_in(
         num_reqs=rows,
         num_tokens=tokens,
         **{name: filled(tokens) for name in by_token},
@@ -50,13 +50,13 @@ def inputs_and_outputs(device: torch.device) -> None:
     batch = buffers_for(device, 3, 3)
     batch.idx_mapping = ints([1, 0, -1], device, torch.int64)
     batch.num_scheduled_drafts = ints([2, 1, -1], device, torch.int64)
-    states = SimpleNamespace(
+    states = stand_in(
         num_speculative_steps=2,
-        num_computed_tokens=SimpleNamespace(gpu=ints([40, 300], device)),
+        num_computed_tokens=stand_in(gpu=ints([40, 300], device)),
         last_sampled_tokens=ints([[10], [20]], device, torch.int64),
         draft_tokens=ints([[11, 12], [21, 22]], device, torch.int64),
     )
-    kernels.load_inputs(batch, states, batch, None)  # type: ignore[arg-type]
+    kernels.load_inputs(batch, states, batch, None)
     expect_equal(batch.draft_sampled, [20, 21, 22, 10, 11, -1, 0, 0, 0])
     expect_equal(batch.input_ids, [20, 21, 22, 10, 11, 0, 0, 0, 0])
     expect_equal(batch.positions, [300, 301, 302, 40, 41, 42, 0, 1, 2])
@@ -66,7 +66,7 @@ def inputs_and_outputs(device: torch.device) -> None:
     expect_equal(batch.query_start_loc, [0, 3, 6, 9])
 
     sampled = ints([[21, 22, 23], [15, 0, 0], [7, 7, 7]], device, torch.int64)
-    kernels.pack_output(sampled, ints([3, 1, 2], device), batch)  # type: ignore[arg-type]
+    kernels.pack_output(sampled, ints([3, 1, 2], device), batch)
     packed = batch.packed_output.cpu()
     expect_equal(packed[:2, [NUM_SAMPLED, NUM_REJECTED, NUM_DRAFTED]], [[3, 0, 2], [1, 2, 1]])
     expect_equal(packed[:2, FIRST_TOKEN:], [[21, 22, 23], [15, 0, 0]])
@@ -82,12 +82,11 @@ def inputs_and_outputs(device: torch.device) -> None:
 def matching(device: torch.device) -> None:
     """All drafts are right; the second is wrong; there are none."""
     drawn = ints([1, 2, 3, 4, 5, 6, 7], device, torch.int64)
-    sampler = SimpleNamespace(synthetic_conditional_rates=None, num_speculative_steps=2)
+    sampler = stand_in(synthetic_conditional_rates=None, num_speculative_steps=2)
     unused = torch.zeros(7, dtype=torch.int64, device=device)
     drafts, starts = ints([0, 1, 2, 0, 4, 9, 0], device), ints([0, 3, 6, 7], device)
     sampled, counts = MatchingSampler.match(
-        sampler,  # type: ignore[arg-type]
-        *(drawn, drafts, unused, unused, starts, unused, 3),
+        sampler, drawn, drafts, unused, unused, starts, unused, 3
     )
     expect_equal(counts, [3, 2, 1])
     expect_equal(sampled.cpu()[torch.arange(3) < counts.cpu()[:, None]], [1, 2, 3, 4, 5, 7])

@@ -1,7 +1,5 @@
 """The lean drafter's kernels. A pad row has index -1."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 
@@ -13,6 +11,7 @@ from vllm_accel.selftest.compare import (
     expect_rows_close,
     ints,
     normal,
+    stand_in,
 )
 from vllm_accel.selftest.registry import Skipped, check
 from vllm_accel.worker.v2.spec_decode.lean import kernels
@@ -63,17 +62,17 @@ def best_tokens(device: torch.device) -> None:
 @check(_LEAN, _AVOID)
 def next_step(device: torch.device) -> None:
     """The first row crosses into its next block, and the second is padding."""
-    inputs = SimpleNamespace(
+    inputs = stand_in(
         input_ids=ints([0, 0], device),
         positions=ints([127, 3], device, torch.int64),
         seq_lens=ints([128, 4], device),
     )
-    tables = SimpleNamespace(
-        block_tables=[SimpleNamespace(gpu=ints([[1, 2], [5, 3]], device))],
+    tables = stand_in(
+        block_tables=[stand_in(gpu=ints([[1, 2], [5, 3]], device))],
         slot_mappings=ints([[0, 0]], device, torch.int64),
         block_sizes=[128],
     )
-    drafter = SimpleNamespace(
+    drafter = stand_in(
         input_buffers=inputs,
         block_tables=tables,
         draft_tokens=ints([[0, 0], [0, 0]], device, torch.int64),

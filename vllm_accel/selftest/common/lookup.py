@@ -1,10 +1,8 @@
 """The kernels that copy drafts from a request's own text."""
 
-from types import SimpleNamespace
-
 import torch
 
-from vllm_accel.selftest.compare import expect_equal, ints
+from vllm_accel.selftest.compare import expect_equal, ints, stand_in
 from vllm_accel.selftest.registry import check
 from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches, find_branches
 from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
@@ -43,7 +41,7 @@ def chains(device: torch.device) -> None:
     expect_equal(step.drafts, [[1028, 1029, 1030], [4007, 4008, 4009], [1, 2, 3]])
 
     logits = torch.ones(2, _K, _VOCAB, dtype=torch.bfloat16, device=device)
-    cache = SimpleNamespace(values=logits, row_mapping=ints([1, 0], device))
+    cache = stand_in(values=logits, row_mapping=ints([1, 0], device))
     set_one_hot(step, chooser.copied, torch.ones(2, device=device), cache)
     expected = torch.ones(logits.shape)
     expected[0] = torch.where(torch.arange(_VOCAB) == step.drafts[0, :, None].cpu(), 0, -torch.inf)

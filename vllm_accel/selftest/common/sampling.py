@@ -1,14 +1,19 @@
 """The distribution of sampled tokens, with and without drafts."""
 
-from types import SimpleNamespace
-
 import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 from vllm_accel.backends.sampler_check import check_sampler
-from vllm_accel.selftest.compare import case, expect, expect_distribution, expect_equal, ints
+from vllm_accel.selftest.compare import (
+    case,
+    expect,
+    expect_distribution,
+    expect_equal,
+    ints,
+    stand_in,
+)
 from vllm_accel.selftest.registry import check
 
 _GREEDY = "send requests with temperature 0"
@@ -66,9 +71,7 @@ def _verify(
     requests, steps = torch.arange(num_reqs), torch.arange(rows).repeat(num_reqs)
     cache = None
     if draft_logits is not None:
-        cache = SimpleNamespace(
-            values=draft_logits.to(device), row_mapping=requests.int().to(device)
-        )
+        cache = stand_in(values=draft_logits.to(device), row_mapping=requests.int().to(device))
     sampled, counts = rejection_sampler_utils.rejection_sample(
         target.flatten(0, 1),
         cache,

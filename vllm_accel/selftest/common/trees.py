@@ -1,11 +1,9 @@
 """The kernels that grow a draft tree, and that find and keep its accepted path."""
 
-from types import SimpleNamespace
-
 import torch
 from torch import Tensor
 
-from vllm_accel.selftest.compare import expect_equal, ints, normal
+from vllm_accel.selftest.compare import expect_equal, ints, normal, stand_in
 from vllm_accel.selftest.registry import check
 from vllm_accel.worker.v2.shape import RoundShape
 from vllm_accel.worker.v2.tree import kernels
@@ -78,7 +76,7 @@ def accepted_path(device: torch.device) -> None:
         torch.int64,
     )
     expected, hidden = normal(3, 2, 16, 128), normal(8, 64)  # the cache is [blocks, heads, 16, 128]
-    layer, moved = SimpleNamespace(kv_cache=expected.to(device)), hidden.to(device)
+    layer, moved = stand_in(kv_cache=expected.to(device)), hidden.to(device)
     verifier = TreeVerifier(storage, [(layer, 0)], chains, None)
     drawn, unused = ints([11, 20, 1, 2, 30, 77, 3, 4], device, long), ints([0] * 8, device, long)
     sampled, counts = verifier.walk(

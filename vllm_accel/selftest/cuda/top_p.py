@@ -22,5 +22,6 @@ def distribution(device: torch.device) -> None:
         torch.full((32,), vocab_size, dtype=torch.int32),
         torch.full((32,), 0.65),
     )
-    inputs = [x.to(device) for x in (logits, rows % 32, rows // 32, *settings)]
-    expect_distribution(sample_top_p(*inputs, scaled=False), expected)  # type: ignore[arg-type, misc]
+    temperatures, seeds, top_k, top_p = (x.to(device) for x in settings)
+    batch = logits.to(device), (rows % 32).to(device), (rows // 32).to(device)
+    expect_distribution(sample_top_p(*batch, temperatures, seeds, top_k, top_p, False), expected)

@@ -7,7 +7,7 @@ import torch
 from vllm_accel.backends.base import current_backend
 from vllm_accel.backends.npu.cache_limit import MAX_ELEMENTS
 from vllm_accel.backends.npu.refusals import HEAD_SIZES
-from vllm_accel.selftest.compare import DTYPES, case, expect_close, expect_equal, normal
+from vllm_accel.selftest.compare import DTYPES, case, expect_close, expect_equal, normal, stand_in
 from vllm_accel.selftest.npu.paged import BLOCK, MAX_LEN, AttentionGraph, PagedLayer
 from vllm_accel.selftest.registry import Skipped, check
 
@@ -34,7 +34,7 @@ def _check_writes(layer: PagedLayer, device: torch.device) -> None:
     slots = torch.tensor([BLOCK, -1, 3 * BLOCK - 1, 5 * BLOCK + 7, -1])
     fused = layer.random(len(slots) + 2, 2, layer.kv_heads, layer.head_size)
     key, value = fused.to(device).unbind(1)
-    layer.impl.do_kv_cache_update(None, key, value, layer.cache, slots.to(device))
+    layer.impl.do_kv_cache_update(stand_in(), key, value, layer.cache, slots.to(device))
     expected = layer.cache_cpu.flatten(1, 2).clone()
     expected[:, slots[slots >= 0]] = fused[: len(slots)][slots >= 0].flatten(2).transpose(0, 1)
     expect_equal(layer.cache.transpose(0, 1).cpu().flatten(1, 2)[:, BLOCK:], expected[:, BLOCK:])
@@ -95,7 +95,7 @@ def largest_cache(device: torch.device) -> None:
     layer.table.fill_(blocks - 1)
     key, value = layer.cache_cpu[:, 0].unflatten(2, (layer.kv_heads, -1)).to(device)
     slots = torch.arange((blocks - 1) * BLOCK, blocks * BLOCK).to(device)
-    layer.impl.do_kv_cache_update(None, key, value, layer.cache, slots)
+    layer.impl.do_kv_cache_update(stand_in(), key, value, layer.cache, slots)
     expect_equal(layer.cache[-1], layer.cache_cpu[:, 0])
     layer.check_batch([4], [BLOCK])
 

@@ -1,12 +1,10 @@
 """The inputs of a block drafter's pass."""
 
-from types import SimpleNamespace
-
 import torch
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 
 from vllm_accel.backends.npu.kernels.blocks import prepare_dflash_inputs
-from vllm_accel.selftest.compare import expect_equal, ints
+from vllm_accel.selftest.compare import expect_equal, ints, stand_in
 from vllm_accel.selftest.registry import check
 
 _MASK_TOKEN = 99
@@ -19,7 +17,7 @@ def after_a_rejection(device: torch.device) -> None:
     slots, context_positions, context_slots, indices, sample_pos, owners = (
         torch.zeros(8, dtype=long, device=device) for _ in range(6)
     )
-    batch = SimpleNamespace(
+    batch = stand_in(
         num_reqs=1,
         positions=ints([125, 126, 127], device, long),
         query_start_loc=ints([0, 3], device),

@@ -162,7 +162,7 @@ def moves_between_blocks(device: torch.device) -> None:
         num_groups=1,
         num_accepted_tokens_snapshot=ints([0], device),
         block_table_ptrs=ints([table.data_ptr()], device, long),
-        aligned_index_block_table_ptrs=None,
+        aligned_index_block_table_ptrs=ints([0], device, long),
         block_table_stride_req=6,
         is_initialized=True,
     )

@@ -77,7 +77,13 @@ def _expert_layer(
     list(runner.load_weights(checkpoint.tensors.items()))
     layer = runner.routed_experts
     layer.quant_method.process_weights_after_loading(layer)
-    return lambda x, logits: layer.forward_modular(x, *runner.router.select_experts(x, logits))
+
+    def forward(x: Tensor, logits: Tensor) -> Tensor:
+        output = layer.forward_modular(x, *runner.router.select_experts(x, logits))
+        assert isinstance(output, Tensor)
+        return output
+
+    return forward
 
 
 def _expected(checkpoint: Checkpoint, x: Tensor, logits: Tensor) -> Tensor:

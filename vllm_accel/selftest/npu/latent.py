@@ -12,7 +12,7 @@ from vllm_accel.backends.base import current_backend
 from vllm_accel.backends.npu.attention import NpuMetadata
 from vllm_accel.backends.npu.latent.backend import LatentAttentionImpl, LatentMetadata
 from vllm_accel.backends.npu.latent.cache import LatentCache
-from vllm_accel.backends.npu.latent.layer import turns
+from vllm_accel.backends.npu.latent.layer import cos_sin_at
 from vllm_accel.backends.npu.refusals.latent import HEAD_SIZE, LATENT_SIZE, ROTARY_SIZE
 from vllm_accel.selftest.compare import DTYPES, case, expect_close, normal
 from vllm_accel.selftest.npu.paged import BLOCK, MAX_LEN, AttentionGraph, PagedLayer
@@ -110,7 +110,7 @@ def rotary_and_cache_writes(device: torch.device) -> None:
         new = torch.cat([normed, _rotated(rows[:, LATENT_SIZE:], angles[positions])], 1)
         expected[slots[slots >= 0]] = new[slots >= 0]
         with case(dtype):
-            cos, sin = turns(table, positions.to(device), dtype)
+            cos, sin = cos_sin_at(table, positions.to(device), dtype)
             cache = LatentCache.of(expected.new_zeros(3, BLOCK, rows.shape[1]).to(device, dtype))
             cache.write(rows.to(device), weight.to(device), 0.5, cos, sin, slots.to(device))
             expect_close(torch.cat(cache.read(torch.arange(3 * BLOCK).to(device)), 1), expected)

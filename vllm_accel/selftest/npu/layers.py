@@ -60,15 +60,16 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(1)
 
 
-@check("Qwen3, expert models and draft heads")
+@check("Qwen3, expert models and drafters")
 def rotary(device: torch.device) -> None:
+    plain: dict[str, object] = {"rope_type": "default"}
     yarn: dict[str, object] = {
         "rope_type": "yarn",
         "factor": 4.0,
         "original_max_position_embeddings": 64,
     }
     positions = torch.tensor([0, 255, 7])
-    for dtype, size, parameters in product(DTYPES, (64, 128), ({"rope_type": "default"}, yarn)):
+    for dtype, size, parameters in product(DTYPES, (64, 128), (plain, yarn)):
         with device:
             rope = get_rope(size, 256, rope_parameters=parameters, dtype=dtype)
         cos, sin = rope.cos_sin_cache.cpu().float()[positions].chunk(2, 1)

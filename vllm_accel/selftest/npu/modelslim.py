@@ -2,7 +2,6 @@
 
 from itertools import product
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_accel.backends.npu import int8_experts
 from vllm_accel.backends.npu.modelslim.config import ModelSlimConfig
 from vllm_accel.backends.npu.modelslim.model import NormIntoInt8
+from vllm_accel.compat.patching import patched
 from vllm_accel.config.modelslim import DYNAMIC, INT4, STATIC, Description
 from vllm_accel.selftest.compare import DTYPES, case, expect_close, expect_rows_close, normal
 from vllm_accel.selftest.npu.experts import Checkpoint, check_experts
@@ -75,7 +75,7 @@ def linear(device: torch.device) -> None:
             expect_rows_close(checkpoint.linear(device)(x.to(device))[0], checkpoint.exact(x), 0.04)
 
 
-@check("Qwen3 and GLM in ModelSlim's W8A8", "--dtype float16")
+@check("Qwen3 and GLM in ModelSlim's W8A8", "pass --dtype float16")
 def norm_into_int8(device: torch.device) -> None:
     checkpoint = _linear_checkpoint(torch.bfloat16, STATIC)
     x, residual, weight, bias = normal(5, _INPUTS), normal(5, _INPUTS), *normal(2, _INPUTS) / 4
@@ -97,7 +97,7 @@ def four_bit_experts(device: torch.device) -> None:
 @check("quantised experts with more than 5,120 channels a rank", "raise --tensor-parallel-size")
 def experts_too_wide_to_fuse(device: torch.device) -> None:
     for kind in (DYNAMIC, INT4):
-        with case(kind), patch.object(int8_experts, "MAX_FUSED_OUTPUTS", 0):
+        with case(kind), patched(int8_experts, "MAX_FUSED_OUTPUTS", 0):
             check_experts(device, torch.bfloat16, kind, _ModelSlimCheckpoint)
 
 

@@ -1,7 +1,6 @@
 """A paged KV cache with known contents, and attention over it computed on the CPU."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from vllm_accel.backends.base import GraphParameters, Lengths, LengthSource
 from vllm_accel.backends.npu.attention import NpuAttentionImpl, NpuMetadata
 from vllm_accel.backends.npu.fused_attention import new_causal_mask
-from vllm_accel.selftest.compare import expect_close
+from vllm_accel.selftest.compare import expect_close, stand_in
 
 BLOCK = 128
 MAX_REQS = 6
@@ -60,13 +59,13 @@ class PagedLayer:
             torch.tensor(seq_lens, dtype=torch.int32),
             self.table[: len(query_lens)],
             self.mask,
-            SimpleNamespace(max_model_len=self.table.shape[1] * BLOCK),
+            stand_in(max_model_len=self.table.shape[1] * BLOCK),
         )
 
     def attend(self, query: Tensor, metadata: NpuMetadata, output: Tensor | None = None) -> Tensor:
         if output is None:
             output = torch.full(query.shape, torch.nan, dtype=query.dtype, device=query.device)
-        return self.impl.forward(None, query, query, query, self.cache, metadata, output)
+        return self.impl.forward(stand_in(), query, query, query, self.cache, metadata, output)
 
     def expected(self, query: Tensor, query_lens: list[int], seq_lens: list[int]) -> Tensor:
         outputs = []

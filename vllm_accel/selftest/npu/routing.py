@@ -1,14 +1,20 @@
 """Choosing experts, and leaving out the rows of other ranks' experts."""
 
 from itertools import product
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 
 from vllm_accel.backends.npu.expert_rows import ExpertRows
-from vllm_accel.selftest.compare import case, expect_close, expect_rows_close, ints, normal
+from vllm_accel.selftest.compare import (
+    case,
+    expect_close,
+    expect_rows_close,
+    ints,
+    normal,
+    stand_in,
+)
 from vllm_accel.selftest.registry import check
 
 _CHOICES, _TOKENS = 8, 16
@@ -53,7 +59,7 @@ def grouped_routers(device: torch.device) -> None:
 def other_ranks_experts(device: torch.device) -> None:
     """This rank has experts 2 and 3 of 6. The rows that it leaves unwritten must not be read."""
     local = ints([-1, -1, 0, 1, -1, -1], device)
-    layer = SimpleNamespace(global_num_experts=6, local_range=[2, 4], expert_map=local)
+    layer = stand_in(global_num_experts=6, local_range=[2, 4], expert_map=local)
     x, weight = normal(3, 128), normal(2, 128, 128) / 8
     for chosen in ([[2, 0], [5, 1], [3, 2]], [[0, 1], [5, 3], [4, 0]]):
         with case(f"choices {chosen}"):

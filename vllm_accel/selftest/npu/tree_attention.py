@@ -1,14 +1,13 @@
 """Attention over a draft tree: layout BSND with a full mask, which vllm-ascend never calls."""
 
 from itertools import product
-from types import SimpleNamespace
 
 import torch
 
 from vllm_accel.backends.base import TreeMask, current_backend
 from vllm_accel.backends.npu.refusals import HEAD_SIZES
 from vllm_accel.selftest.common.trees import NO_TREES, TREES, attend_by_tree, random_tree
-from vllm_accel.selftest.compare import case, expect_close
+from vllm_accel.selftest.compare import case, expect_close, stand_in
 from vllm_accel.selftest.npu.paged import MAX_LEN, PagedLayer, lengths
 from vllm_accel.selftest.registry import check
 
@@ -19,7 +18,7 @@ def _check_replays(paged: PagedLayer, device: torch.device) -> None:
     backend, (sees, ancestors) = current_backend(), random_tree(_NODES)
     seq_lens = torch.full((2,), _NODES, dtype=torch.int32, device=device)
     mask = TreeMask(seq_lens, ancestors.repeat(2, 1).to(device), _NODES, 0, _CHAIN, _NODES - _CHAIN)
-    layer, query = SimpleNamespace(impl=paged.impl, kv_cache=paged.cache), paged.queries(2 * _NODES)
+    layer, query = stand_in(impl=paged.impl, kv_cache=paged.cache), paged.queries(2 * _NODES)
     held, output = query.to(device), query.to(device)
     parameters, graph = backend.new_graph_parameters(), torch.cuda.CUDAGraph()
     backend.tree_attention(mask)(layer, held, paged.table, output)

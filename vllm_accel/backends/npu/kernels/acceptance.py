@@ -67,7 +67,7 @@ def judge_kernel(
     seed_ptr: tl.tensor,
     draft_offsets_ptr: tl.tensor,  # written
     norms_ptr: tl.tensor,  # written
-    slots_ptr: tl.tensor,
+    expanded_idx_mapping_ptr: tl.tensor,
     steps_ptr: tl.tensor,
     draft_rows_ptr: tl.tensor,
     draft_row_stride: tl.tensor,
@@ -80,10 +80,10 @@ def judge_kernel(
     # A request's last row has no draft. It is followed by step 0, wrapping round at the end.
     if tl.load(steps_ptr + (row + 1) % tl.num_programs(0)) == 0:
         return
-    slot = tl.load(slots_ptr + row).to(tl.int64)
+    req_idx = tl.load(expanded_idx_mapping_ptr + row).to(tl.int64)
     step = tl.load(steps_ptr + row)
-    temperature = tl.load(temperature_ptr + slot)
-    uniform = _uniform(tl.load(seed_ptr + slot), tl.load(pos_ptr + row))
+    temperature = tl.load(temperature_ptr + req_idx)
+    uniform = _uniform(tl.load(seed_ptr + req_idx), tl.load(pos_ptr + row))
     draft = tl.load(drafts_ptr + row + 1)
     token = tl.maximum(draft, 0)
     row_ptr = target_ptr + row * target_stride
@@ -96,7 +96,7 @@ def judge_kernel(
         tl.store(norms_ptr + 2 * row, target_norm)
         log_ratio -= target_norm
         if draft_ptr is not None:
-            offset = tl.maximum(draft_logits_row(slot, draft_rows_ptr), 0) * draft_row_stride
+            offset = tl.maximum(draft_logits_row(req_idx, draft_rows_ptr), 0) * draft_row_stride
             offset += step * draft_step_stride
             draft_norm = _logsumexp(draft_ptr + offset, temperature, vocab_size, BLOCK)
             tl.store(draft_offsets_ptr + row, offset)
@@ -124,7 +124,7 @@ def prefix_kernel(
 ) -> None:
     """Count a request's drafts up to the first rejection.
 
-    FLy (WINDOW > 0) pardons one if the target was unsure and accepts the next WINDOW drafts.
+    FLy (WINDOW > 0) keeps a rejected one if the target was unsure and accepts the next WINDOW.
     """
     request = tl.program_id(0)
     first = tl.load(cu_num_logits_ptr + request)
@@ -134,11 +134,11 @@ def prefix_kernel(
         verdict = tl.load(verdicts_ptr + row)
         kept = verdict == _ACCEPTED
         if WINDOW > 0:
-            pardoned = (verdict == _REJECTED) & (tl.load(entropy_ptr + row) >= min_entropy)
-            pardoned &= row + WINDOW < last
+            lenient = (verdict == _REJECTED) & (tl.load(entropy_ptr + row) >= min_entropy)
+            lenient &= row + WINDOW < last
             for ahead in tl.static_range(1, WINDOW + 1):
-                pardoned &= tl.load(verdicts_ptr + tl.minimum(row + ahead, last)) == _ACCEPTED
-            kept |= pardoned
+                lenient &= tl.load(verdicts_ptr + tl.minimum(row + ahead, last)) == _ACCEPTED
+            kept |= lenient
         stop = tl.where(kept, stop, tl.minimum(stop, row))
     tl.store(counts_ptr + request, stop - first)
 
@@ -158,7 +158,7 @@ def block_kernel(
     seed_ptr: tl.tensor,
     draft_offsets_ptr: tl.tensor,
     norms_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     cu_num_logits_ptr: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -168,8 +168,8 @@ def block_kernel(
     max(w p - q, 0) over the next row, the prefix passes with chance m / (m + 1 - w).
     """
     request = tl.program_id(0)
-    slot = tl.load(slots_ptr + request)
-    temperature = tl.load(temperature_ptr + slot)
+    req_idx = tl.load(idx_mapping_ptr + request)
+    temperature = tl.load(temperature_ptr + req_idx)
     if temperature == 0.0:
         return
     first = tl.load(cu_num_logits_ptr + request).to(tl.int64)
@@ -203,7 +203,7 @@ def block_kernel(
                     q = tl.exp(load_logits(q_ptr, tokens, vocab_size) / temperature - q_norm)
                     mass += tl.sum(tl.maximum(weight * p - q, 0.0), axis=0)
             chance = tl.where(weight < 1.0, mass / (mass + (1.0 - weight)), 1.0)
-        seed = spec_step_seed(tl.load(seed_ptr + slot), step)
+        seed = spec_step_seed(tl.load(seed_ptr + req_idx), step)
         passed = _uniform(seed, tl.load(pos_ptr + row)) <= chance
         count = tl.where(passed, step + 1, count)
         kept_log_weight = tl.where(passed, log_weight, kept_log_weight)

@@ -25,7 +25,7 @@ def fill_logprob_token_ids(
     sampled: torch.Tensor,  # [num_rows]
     top_ids: torch.Tensor,  # [num_rows, NUM_TOPK], or anything if NUM_TOPK is 0
     _top_ids_stride: int,
-    slots: torch.Tensor,  # [num_rows]
+    idx_mapping: torch.Tensor,  # [num_rows]
     num_named: torch.Tensor,  # [max_num_reqs]
     named_ids: torch.Tensor,  # [max_num_reqs, max_named]
     _named_ids_stride: int,
@@ -34,9 +34,9 @@ def fill_logprob_token_ids(
 ) -> None:
     """List the sampled token, then those that its request names, or else the likeliest."""
     width = token_ids.shape[1] - 1
-    ids = named_ids[slots, :width]
+    ids = named_ids[idx_mapping, :width]
     ids = pad(ids, (0, width - ids.shape[1]))
-    count = num_named[slots, None]
+    count = num_named[idx_mapping, None]
     if NUM_TOPK:
         ids = torch.where(count > 0, ids, pad(top_ids, (0, width - NUM_TOPK)))
         count = count.masked_fill(count == 0, NUM_TOPK)

@@ -24,7 +24,7 @@ def residual_kernel(
     seed_ptr: tl.tensor,
     draft_offsets_ptr: tl.tensor,
     norms_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     cu_num_logits_ptr: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -33,7 +33,7 @@ def residual_kernel(
     row = tl.load(cu_num_logits_ptr + request).to(tl.int64) + tl.load(counts_ptr + request)
     last = tl.load(cu_num_logits_ptr + request + 1) - 1
     draft = tl.load(drafts_ptr + tl.minimum(row + 1, last))
-    temperature = tl.load(temperature_ptr + tl.load(slots_ptr + request))
+    temperature = tl.load(temperature_ptr + tl.load(idx_mapping_ptr + request))
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits = load_logits(target_ptr + row * target_stride, tokens, vocab_size)
 

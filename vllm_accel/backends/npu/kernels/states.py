@@ -1,7 +1,5 @@
 """Moving recurrent states: in and out of a prefill, and from one cache block to the next."""
 
-from typing import Any
-
 import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.mamba_utils import _copy_mamba_state_block
@@ -67,7 +65,7 @@ def scatter_kernel(
 
 @triton.jit(do_not_specialize=["num_reqs"])
 def plan_moves_kernel(
-    slots_ptr: tl.tensor,  # [num_reqs], -1 for a pad row
+    idx_mapping_ptr: tl.tensor,  # [num_reqs], -1 for a pad row
     # All but `query_start_loc_ptr` are [max_num_reqs]. A column is one of the block table.
     column_ptr: tl.tensor,  # where the state is, and afterwards where this step needs it
     num_computed_ptr: tl.tensor,
@@ -81,22 +79,25 @@ def plan_moves_kernel(
 ) -> None:
     first = tl.program_id(0) * BLOCK_SIZE
     for row in range(first, tl.minimum(first + BLOCK_SIZE, num_reqs)):
-        slot = tl.load(slots_ptr + row)
-        if slot >= 0:
+        req_idx = tl.load(idx_mapping_ptr + row)
+        if req_idx >= 0:
             query_len = tl.load(query_start_loc_ptr + row + 1) - tl.load(query_start_loc_ptr + row)
-            column = tl.cdiv(tl.load(num_computed_ptr + slot) + query_len, MAMBA_BLOCK_SIZE) - 1
-            old_column, accepted = tl.load(column_ptr + slot), tl.load(num_accepted_ptr + slot)
-            tl.store(column_ptr + slot, column)
-            tl.store(old_column_ptr + slot, old_column)
-            tl.store(old_offset_ptr + slot, tl.maximum(accepted - 1, 0))
+            column = tl.cdiv(tl.load(num_computed_ptr + req_idx) + query_len, MAMBA_BLOCK_SIZE) - 1
+            old_column, accepted = (
+                tl.load(column_ptr + req_idx),
+                tl.load(num_accepted_ptr + req_idx),
+            )
+            tl.store(column_ptr + req_idx, column)
+            tl.store(old_column_ptr + req_idx, old_column)
+            tl.store(old_offset_ptr + req_idx, tl.maximum(accepted - 1, 0))
             # A move takes the accepted token's state to the head of the new block.
             if (old_column >= 0) & (old_column != column):
-                tl.store(num_accepted_ptr + slot, 1)
+                tl.store(num_accepted_ptr + req_idx, 1)
 
 
 @triton.jit
 def _save_at_edge_kernel(
-    slots_ptr: tl.tensor,  # [num_reqs], -1 for a pad row
+    idx_mapping_ptr: tl.tensor,  # [num_reqs], -1 for a pad row
     num_accepted_ptr: tl.tensor,  # [max_num_reqs], as are the next three
     new_num_accepted_ptr: tl.tensor,
     column_ptr: tl.tensor,
@@ -116,20 +117,20 @@ def _save_at_edge_kernel(
     COPY_SIZE: tl.constexpr,
     DIM_FIRST: tl.constexpr,
 ) -> None:
-    slot, state = tl.load(slots_ptr + tl.program_id(0)), tl.program_id(1)
-    if slot < 0:
+    req_idx, state = tl.load(idx_mapping_ptr + tl.program_id(0)), tl.program_id(1)
+    if req_idx < 0:
         return
-    end = tl.load(num_computed_ptr + slot)
-    after_first = end - tl.load(num_accepted_ptr + slot) + 1
+    end = tl.load(num_computed_ptr + req_idx)
+    after_first = end - tl.load(num_accepted_ptr + req_idx) + 1
     at_edge, offset, full_column = mamba_state_copy_boundary(after_first, end, TOKENS_PER_BLOCK)
-    column = tl.load(column_ptr + slot)
+    column = tl.load(column_ptr + req_idx)
     in_place = column == full_column
     if at_edge & in_place & (state == 0):
-        tl.store(new_num_accepted_ptr + slot, 1)
+        tl.store(new_num_accepted_ptr + req_idx, 1)
     if at_edge & ((column != full_column) | (offset != 0)):
         _copy_mamba_state_block(
             state,
-            slot,
+            req_idx,
             column,
             full_column,
             offset,
@@ -150,18 +151,34 @@ def _save_at_edge_kernel(
         )
 
 
-def save_at_edge(*args: Any, **constants: Any) -> None:
+def save_at_edge(
+    num_accepted: torch.Tensor,
+    columns: torch.Tensor,
+    _num_scheduled: None,
+    num_computed: torch.Tensor,
+    _num_drafts: None,
+    tables: torch.Tensor,
+    table_stride: int,
+    addresses: torch.Tensor,  # [num_states], as are the next seven
+    block_strides: torch.Tensor,
+    element_sizes: torch.Tensor,
+    inner_sizes: torch.Tensor,
+    conv_widths: torch.Tensor,
+    groups: torch.Tensor,
+    row_counts: torch.Tensor,
+    row_strides: torch.Tensor,
+    new_num_accepted: torch.Tensor,
+    idx_mapping: torch.Tensor,
+    num_reqs: int,
+    *,
+    block_size: int,
+    COPY_BLOCK_SIZE: int,
+    CONV_STATE_DIM_FIRST: bool,
+    **_fixed: object,  # the kernel's other constants, which have one value on the NPU
+) -> None:
     """Where the accepted tokens filled a block, leave it the state after its last token."""
-    accepted, columns, _, computed, _, *layout, new_accepted, slots, num_reqs = args
-    num_states = len(layout[-1])
-    _save_at_edge_kernel[num_reqs, num_states](
-        slots,
-        accepted,
-        new_accepted,
-        columns,
-        computed,
-        *layout,
-        constants["block_size"],
-        constants["COPY_BLOCK_SIZE"],
-        constants["CONV_STATE_DIM_FIRST"],
+    _save_at_edge_kernel[num_reqs, len(row_strides)](
+        *(idx_mapping, num_accepted, new_num_accepted, columns, num_computed, tables, table_stride),
+        *(addresses, block_strides, element_sizes, inner_sizes, conv_widths, groups),
+        *(row_counts, row_strides, block_size, COPY_BLOCK_SIZE, CONV_STATE_DIM_FIRST),
     )

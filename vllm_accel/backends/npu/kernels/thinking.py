@@ -9,12 +9,12 @@ def token_at(
     history_stride: tl.tensor,
     input_ids_ptr: tl.tensor,  # [num_rows]: each request's last token, then its drafts
     first_row: tl.tensor,
-    slot: tl.tensor,
+    req_idx: tl.tensor,
     history_len: tl.tensor,
     position: tl.tensor,
 ) -> tl.tensor:
     """A request's token at `position`, counting its drafts as if they were accepted."""
-    known = tl.load(history_ptr + slot * history_stride + tl.minimum(position, history_len - 1))
+    known = tl.load(history_ptr + req_idx * history_stride + tl.minimum(position, history_len - 1))
     draft = tl.load(input_ids_ptr + first_row + tl.maximum(position - history_len + 1, 0))
     return tl.where(position < history_len, known, draft)
 
@@ -42,7 +42,7 @@ def _last_match(
 
 @triton.jit
 def find_markers_kernel(
-    slots_ptr: tl.tensor,  # [num_reqs]
+    idx_mapping_ptr: tl.tensor,  # [num_reqs]
     budget_ptr: tl.tensor,  # [max_num_reqs]: negative for no budget
     history_ptr: tl.tensor,  # [max_num_reqs, max_model_len]
     history_stride: tl.tensor,
@@ -58,21 +58,21 @@ def find_markers_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Search the tokens that are new since the last call for the start and end of thinking."""
-    slot = tl.load(slots_ptr + tl.program_id(0)).to(tl.int64)
-    if tl.load(budget_ptr + slot) >= 0:
-        tokens_ptr = history_ptr + slot * history_stride
-        end = tl.load(history_len_ptr + slot)
-        scanned = tl.load(scanned_ptr + slot)
+    req_idx = tl.load(idx_mapping_ptr + tl.program_id(0)).to(tl.int64)
+    if tl.load(budget_ptr + req_idx) >= 0:
+        tokens_ptr = history_ptr + req_idx * history_stride
+        end = tl.load(history_len_ptr + req_idx)
+        scanned = tl.load(scanned_ptr + req_idx)
         rewound = scanned > end
         begin = tl.where(rewound, 0, scanned)
 
-        last = tl.where(rewound, -1, tl.load(last_start_ptr + slot))
+        last = tl.where(rewound, -1, tl.load(last_start_ptr + req_idx))
         last = _last_match(tokens_ptr, begin, end, start_marker_ptr, last, START_LEN, BLOCK)
-        tl.store(last_start_ptr + slot, last)
+        tl.store(last_start_ptr + req_idx, last)
 
-        last = tl.where(rewound, -1, tl.load(last_end_ptr + slot))
+        last = tl.where(rewound, -1, tl.load(last_end_ptr + req_idx))
         last = _last_match(tokens_ptr, begin, end, end_marker_ptr, last, NATURAL_END_LEN, BLOCK)
-        tl.store(last_end_ptr + slot, last)
+        tl.store(last_end_ptr + req_idx, last)
 
         # The last few tokens may be the first of a marker, so they are read again.
-        tl.store(scanned_ptr + slot, tl.maximum(end - MAX_LEN + 1, 0))
+        tl.store(scanned_ptr + req_idx, tl.maximum(end - MAX_LEN + 1, 0))

@@ -1,19 +1,35 @@
 """Latent attention between a layer's projections. Importing this registers it."""
 
+from typing import TYPE_CHECKING, cast
+
 import torch
 import torch_npu
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from vllm_accel.backends.npu.latent.cache import LatentCache
 from vllm_accel.backends.npu.refusals.latent import HEAD_SIZE, LATENT_SIZE, ROTARY_SIZE
+
+if TYPE_CHECKING:
+    from vllm_accel.backends.npu.latent.backend import LatentAttentionImpl
 
 
 @MultiHeadLatentAttentionWrapper.register_oot
 class NpuLatentAttention(MultiHeadLatentAttentionWrapper):
     """One operator norms, rotates and writes the new rows, where vLLM's layer has three steps."""
+
+    # The first two are set without a `q_lora_rank`, and the next three with one.
+    q_proj: nn.Module
+    kv_a_proj_with_mqa: nn.Module
+    fused_qkv_a_proj: nn.Module
+    q_a_layernorm: nn.Module
+    q_b_proj: nn.Module
+    kv_a_layernorm: RMSNorm
+    rotary_emb: RotaryEmbedding  # `layer_check` refuses a layer without one
 
     def forward(
         self,
@@ -33,7 +49,7 @@ class NpuLatentAttention(MultiHeadLatentAttentionWrapper):
             query = query * llama_4_scaling.to(query.dtype)
         query, rotary_query = query.split([HEAD_SIZE, ROTARY_SIZE], dim=2)
 
-        cos, sin = turns(self.rotary_emb.cos_sin_cache, positions, query.dtype)
+        cos, sin = cos_sin_at(self.rotary_emb.cos_sin_cache, positions, query.dtype)
         # Both operators reorder a head's pairs into two halves, so their products are unchanged.
         rotated = torch_npu.npu_interleave_rope(rotary_query[:, :, None].contiguous(), cos, sin)
         name, norm = self.mla_attn.layer_name, self.kv_a_layernorm
@@ -50,7 +66,7 @@ class NpuLatentAttention(MultiHeadLatentAttentionWrapper):
         return output if skip_o_proj else self.o_proj(output)[0]
 
 
-def turns(table: Tensor, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def cos_sin_at(table: Tensor, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each token's cosines and sines, [T, 1, 1, ROTARY_SIZE], from vLLM's table of their halves."""
     halves = table.index_select(0, positions).to(dtype).view(len(positions), 2, 1, 1, -1)
     cos, sin = halves.transpose(0, 1).repeat(1, 1, 1, 1, 2)
@@ -61,4 +77,4 @@ def turns(table: Tensor, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor,
 def _attend(query: Tensor, rotary_query: Tensor, output: Tensor, layer_name: str) -> None:
     """A piecewise graph runs this anew at each replay, with that step's metadata."""
     metadata, layer, kv_cache, _ = get_attention_context(layer_name)
-    layer.impl.attend(query, rotary_query, kv_cache, metadata, output)
+    cast("LatentAttentionImpl", layer.impl).attend(query, rotary_query, kv_cache, metadata, output)

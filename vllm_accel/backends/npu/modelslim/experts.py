@@ -25,10 +25,10 @@ class ModelSlimExpertsMethod(NpuInt8ExpertsMethod):
         hidden_size: int,
         intermediate_size_per_partition: int,
         params_dtype: torch.dtype,
-        **attributes: Any,
+        **attributes: object,  # for vLLM's loader, on each parameter
     ) -> None:
-        sizes = num_experts, hidden_size, intermediate_size_per_partition
-        super().create_weights(layer, *sizes, params_dtype, **attributes)
+        inner = intermediate_size_per_partition
+        super().create_weights(layer, num_experts, hidden_size, inner, params_dtype, **attributes)
         for name in ("w13", "w2"):
             unused = ("weight_offset", "scale_bias", "input_offset", "quant_bias")
             accept_unused(layer, *(f"{name}_{tensor}" for tensor in unused))

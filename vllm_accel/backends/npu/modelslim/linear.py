@@ -58,7 +58,7 @@ class ModelSlimDynamicMethod(LinearMethodBase):
         input_size: int,
         output_size: int,
         params_dtype: torch.dtype,
-        **attributes: Any,
+        **attributes: Loader,  # only `weight_loader`
     ) -> None:
         outputs, loader = sum(output_partition_sizes), attributes["weight_loader"]
         widening = converting(loader, lambda packed: unpack_int4(packed).to(torch.int8))
@@ -94,7 +94,7 @@ class ModelSlimStaticMethod(LinearMethodBase):
         input_size: int,
         output_size: int,
         params_dtype: torch.dtype,
-        **attributes: Any,
+        **attributes: Loader,  # only `weight_loader`
     ) -> None:
         outputs, loader = sum(output_partition_sizes), attributes["weight_loader"]
         self._dtype = params_dtype

@@ -1,7 +1,7 @@
 """Changes to a model's layers that a ModelSlim checkpoint needs, or allows, before it loads.
 
 Smoothing may shift a norm's output, and gives the linear layers after it a bias that undoes the
-shift. vLLM's models have neither bias, and would skip both without a word.
+shift. vLLM's models have neither bias, and would silently skip both.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -32,16 +32,15 @@ _ONLY_READERS = {
 
 
 def adapt_layers(model: nn.Module, config: "VllmConfig") -> None:
-    assert config.quant_config is not None
-    checkpoint: ModelSlimConfig = config.quant_config
+    checkpoint = config.quant_config
+    assert isinstance(checkpoint, ModelSlimConfig)
     # By kind, since a norm does not know its name in the checkpoint. A spare bias stays zero.
     biased_kinds = {name.rpartition(".")[2] for name in checkpoint.description.biased}
     # LoRA reads a layer's input too, and in float16 the fused operator takes other types.
     may_fuse = config.lora_config is None and config.model_config.dtype == torch.bfloat16
     for name, layer in list(model.named_modules()):
         if isinstance(layer, RMSNorm | GemmaRMSNorm) and name.rpartition(".")[2] in biased_kinds:
-            layer.quant_method = NormBiasMethod(name)
-            layer.quant_method.create_weights(layer)
+            NormBiasMethod(name).create_weights(layer)
         elif _lacks_bias(layer, checkpoint):
             layer.bias = nn.Parameter(torch.zeros(sum(layer.output_partition_sizes)), False)
             vars(layer.bias).update(output_dim=0, weight_loader=layer.weight_loader)
@@ -68,6 +67,7 @@ class NormBiasMethod(QuantizeMethodBase):
         self._name, self._hooked = name, False
 
     def create_weights(self, layer: Any) -> None:
+        layer.quant_method = self  # so that vLLM calls `process_weights_after_loading`
         layer.bias = nn.Parameter(torch.zeros_like(layer.weight), requires_grad=False)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -78,11 +78,16 @@ class NormBiasMethod(QuantizeMethodBase):
                 f"The NPU does not support a bias in {self._name}. Quantise the model with "
                 "symmetric smoothing."
             )
-        layer.register_forward_hook(self.apply)
+        layer.register_forward_hook(self._after_norm)
         self._hooked = True
 
-    def apply(self, layer: Any, inputs: object, output: Tensor | tuple[Tensor, Tensor]) -> None:
-        (output[0] if isinstance(output, tuple) else output).add_(layer.bias)
+    def apply(self, layer: Any, x: Tensor) -> Tensor:
+        return x.add_(layer.bias)
+
+    def _after_norm(
+        self, layer: nn.Module, _inputs: object, output: Tensor | tuple[Tensor, Tensor]
+    ) -> None:
+        self.apply(layer, output[0] if isinstance(output, tuple) else output)
 
 
 class NormIntoInt8(nn.Module):

@@ -1,4 +1,4 @@
-"""Fits an EAGLE-3 drafter, which was trained on the original model, to a target that QuaRot turned.
+"""Fits an EAGLE-3 drafter, trained on the original model, to a target that QuaRot has rotated.
 
 The target's hidden states and embeddings are the original's times an orthogonal matrix.
 """

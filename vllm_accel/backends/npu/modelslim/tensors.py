@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Concatenate, ParamSpec
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,20 @@ from torch import Tensor, nn
 from vllm_accel.errors import AccelError
 
 Loader = Callable[..., bool | None]
+# vLLM's loaders take other further arguments for each kind of layer.
+_Rest = ParamSpec("_Rest")
 
 
-def converting(loader: Loader, convert: Callable[[Tensor], Tensor]) -> Loader:
-    """vLLM's loaders take a different number of further arguments for each kind of layer."""
+def converting(
+    loader: Callable[Concatenate[nn.Parameter, Tensor, _Rest], bool | None],
+    convert: Callable[[Tensor], Tensor],
+) -> Loader:
+    """A loader that converts the checkpoint's tensor, and then calls `loader`."""
 
     @wraps(loader)
-    def load(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool | None:
+    def load(
+        param: nn.Parameter, loaded_weight: Tensor, *args: _Rest.args, **kwargs: _Rest.kwargs
+    ) -> bool | None:
         return loader(param, convert(loaded_weight), *args, **kwargs)
 
     return load
@@ -29,11 +36,11 @@ def scale_column(scales: Tensor) -> Tensor:
     return scales.reshape(-1, 1)
 
 
-def _skip(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+def _skip(param: nn.Parameter, loaded_weight: Tensor, *_: object, **__: object) -> bool:
     return True
 
 
-def _require_zeros(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+def _require_zeros(param: nn.Parameter, loaded_weight: Tensor, *_: object, **__: object) -> bool:
     if loaded_weight.any():
         raise AccelError(
             "The NPU does not support asymmetric weights, and this checkpoint has a weight_offset "

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vllm_accel.backends.npu.refusals.base import Refusal, in_models, join, models_of, unless
+from vllm_accel.backends.npu.refusals.base import DROP, Refusal, in_models, join, models_of, unless
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -65,7 +65,7 @@ REFUSALS = (
         in_models(_other_shape),
         "Serve a model with DeepSeek-V3's attention sizes and a power of two of heads, up to 128.",
     ),
-    Refusal("latent attention by other code", in_models(_other_implementation), "Leave it out."),
+    Refusal("latent attention by other code", in_models(_other_implementation), DROP),
     Refusal(
         "latent attention beside windows or recurrent layers",
         _other_cache_groups,

@@ -68,7 +68,7 @@ def _other_convolution(model: "ModelConfig") -> str:
 
 
 def _ignored_windows(model: "ModelConfig") -> str:
-    """vLLM's own Qwen3 gives such a model full attention in every layer, without a word."""
+    """vLLM's own Qwen3 gives such a model full attention in every layer, and does not warn."""
     mixed = len(set(getattr(model.hf_text_config, "layer_types", None) or ())) > 1
     return (
         model.architecture
