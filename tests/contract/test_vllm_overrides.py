@@ -33,10 +33,12 @@ OVERRIDES = {
         "check_and_update_config": "vllm_config",
     },
     AccelModelRunner: {
-        "load_model": "",
-        "initialize_kv_cache": "kv_cache_config",
+        "load_model": "load_dummy_weights args model",
+        "initialize_kv_cache": "kv_cache_config is_profiling kv_cache_allocation_context "
+        "extensible",
         "capture_model": "profile_only",
-        "execute_model": "scheduler_output intermediate_tensors dummy_run",
+        "execute_model": "scheduler_output intermediate_tensors dummy_run "
+        "skip_attn_for_dummy_run is_profile context_len valid_dummy_state_slots randomize_inputs",
         "sample_tokens": "grammar_output",
         "add_requests": "scheduler_output",
         "finish_requests": "scheduler_output",
@@ -65,7 +67,11 @@ OVERRIDES = {
         "capture": "create_forward_fn progress_bar_desc stream",
         "run_fullgraph": "desc",
     },
-    TargetGraphManager: {"capture": "model"},
+    TargetGraphManager: {
+        "capture": "model model_state input_buffers intermediate_tensors block_tables attn_groups "
+        "kv_cache_config pcp_manager use_aux_hidden_state_outputs lora_capture_hook "
+        "progress_bar_desc"
+    },
     StageGraphManager: {"_init_candidates": ""},
     AccelSpeculator: {
         "capture": "",

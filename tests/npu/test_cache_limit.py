@@ -49,5 +49,5 @@ def test_the_worker_takes_no_more_unless_told_to(monkeypatch, free, by_hand, tak
     worker = Mock()
     worker.backend.max_cache_bytes.return_value = 4 << 30
     worker.cache_config = Mock(kv_cache_memory_bytes=by_hand, num_gpu_blocks_override=None)
-    assert AccelWorker._addressable(worker, free << 30) == taken << 30
+    assert AccelWorker._within_attention_limit(worker, free << 30) == taken << 30
     assert len(startup._noted) == (taken < free)

@@ -49,7 +49,7 @@ class HostLengths:
         self._drafting_dummies = None
 
     def draft_for_dummies(self, num_reqs: int) -> None:
-        """An idle rank's batch fills the target's graph, but drafts for no more than the busy."""
+        """An idle data-parallel rank fills the target's graph, but drafts only for `num_reqs`."""
         self._drafting_dummies = num_reqs
 
     def expect_rejections(self, num_rejected: np.ndarray, wait: Callable[[], None]) -> None:

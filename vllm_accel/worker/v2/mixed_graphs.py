@@ -36,4 +36,5 @@ def max_full_mixed_tokens(runner: GPUModelRunner, backend: DeviceBackend) -> int
     )
     if backend.capabilities.host_lengths or not (plain and takes_any_batch):
         return 0
-    return int(min(MAX_TOKENS, MIN_WORK // model.get_hidden_size() ** 2 // 2))
+    # Half the width from which the device's work hides the host's launches.
+    return min(MAX_TOKENS, MIN_WORK // model.get_hidden_size() ** 2 // 2)

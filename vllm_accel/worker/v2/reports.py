@@ -1,4 +1,4 @@
-"""What a model runner says of itself: the start-up table, and `accel_report`."""
+"""A model runner's start-up table, and its answer to `accel_report`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import envs
@@ -27,9 +27,14 @@ from vllm_accel.observability.metrics import Sample
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.platform import relay
 
+if TYPE_CHECKING:
+    from vllm_accel.worker.v2.model_runner import AccelModelRunner
+
 
 class AccelWorker(Worker):
     local_rank: int
+    device: torch.device
+    model_runner: "AccelModelRunner"  # except in an encoder-only engine, which keeps vLLM's
 
     def __init__(
         self,
@@ -100,9 +105,10 @@ class AccelWorker(Worker):
 
     def determine_available_memory(self) -> int:
         with shortage_explained("profiling the widest batch", self.backend.capabilities):
-            return self._addressable(self._less_graphs(super().determine_available_memory()))
+            available = self._without_graph_memory(super().determine_available_memory())
+            return self._within_attention_limit(available)
 
-    def _addressable(self, available: int) -> int:
+    def _within_attention_limit(self, available: int) -> int:
         """A model with few attention layers may have more memory than they can address."""
         cache = self.cache_config
         if cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override:
@@ -118,7 +124,7 @@ class AccelWorker(Worker):
         )
         return limit
 
-    def _less_graphs(self, available: int) -> int:
+    def _without_graph_memory(self, available: int) -> int:
         """vLLM makes room for the graphs only on a device that it knows."""
         if (
             self.backend.capabilities.known_to_vllm
@@ -132,7 +138,10 @@ class AccelWorker(Worker):
         self.peak_activation_memory += graph_bytes
         self.available_kv_cache_memory_bytes -= graph_bytes
         if graph_bytes:
-            logger.info("vllm_accel: graphs take %s GiB of that", format_gib(graph_bytes))
+            logger.info(
+                "vllm_accel: graphs take %s GiB of the memory available for the KV cache",
+                format_gib(graph_bytes),
+            )
         return available - graph_bytes
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
@@ -155,7 +164,7 @@ class AccelWorker(Worker):
         config = self.vllm_config
         generates = config.model_config.runner_type == "generate" and not config.is_mm_encoder_only
         if config.kernel_config.enable_jit_warmup and generates:
-            warm_up(self)
+            warm_up(self, self.model_runner)
         if find_spec("triton.knobs"):
             super()._maybe_activate_jit_monitor()
         else:  # triton-ascend 3.2
@@ -180,8 +189,7 @@ class AccelWorker(Worker):
         """What ran from graphs and what did not. Call it through `collective_rpc`."""
         if self._sleeping_tags:
             return self._report_before_sleep
-        report: dict[str, Any] = self.model_runner.report()
-        return report
+        return self.model_runner.report()
 
     def accel_metrics(self) -> tuple[int, list[Sample], tuple[int, int]]:
         """This engine's index, new counts and decode steps. Only the front end may call it."""

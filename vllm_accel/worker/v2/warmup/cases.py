@@ -1,7 +1,7 @@
 """What to warm up: one case of each choice that makes Triton compile another kernel.
 
-Batch widths are not among them: graph capture meets most, and `compat.worker.compile_for_any_batch`
-makes the other kernels blind to them.
+Batch sizes are not among them: graph capture runs most, and `compat.worker.compile_for_any_batch`
+stops Triton from specialising the other kernels on them.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.v1.sample.ops.topk_topp_sampler import register_top_k_top_p_warmups
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -19,6 +18,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_accel.config.options import draft_depths
 from vllm_accel.observability.startup import note_downgrade
+from vllm_accel.worker.v2.model_runner import AccelModelRunner
 from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 
@@ -26,15 +26,8 @@ from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 _WIDEST_LOGPROBS = 1024
 
 
-def register_kernels(runner: GPUModelRunner) -> None:
-    """vLLM compiles its top-k and top-p kernels ahead only for an engine with a drafter."""
-    with runner.jit_warmup_registry.activate():
-        register_top_k_top_p_warmups()
-
-
 @torch.inference_mode()
-def warm_up(worker: Worker) -> None:
-    runner = worker.model_runner
+def warm_up(worker: Worker, runner: AccelModelRunner) -> None:
     if feature := next((name for name, holds in _unsupported_features(runner) if holds), None):
         note_downgrade(
             f"only vLLM's own warm-up runs with {feature}, so a request may compile a kernel",
@@ -46,7 +39,7 @@ def warm_up(worker: Worker) -> None:
     with runner.fast_path_off():
         for batch in filter(warmup.fits, (*_sampling(runner), *_recurrent_state(runner))):
             warmup.run(batch)
-    # Capture has met the fast path's kernels, except for those around vLLM's sampler.
+    # Capture has compiled the fast path's kernels, except for those around vLLM's sampler.
     for batch in filter(warmup.fits, _sampling(runner)):
         warmup.run(batch)
     runner.kv_connector.set_disabled(False)
@@ -64,6 +57,7 @@ def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
     yield "pipeline parallelism", runner.use_pp
     yield state.__name__, state not in (DefaultModelState, MambaHybridModelState)
     yield type(runner.sampler).__name__, type(runner.sampler) is not Sampler
+    assert runner.sampler is not None
     yield "sampling masks", runner.sampler.return_sampling_mask
     yield "adaptive verification", runner.adaptive_verification is not None
     if drafting := runner.speculative_config:
@@ -71,7 +65,7 @@ def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
 
 
 def _sampling(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
-    """vLLM tries plain greedy and everything at once. These lie between, or are left out."""
+    """vLLM warms up plain greedy and most settings together. These need other kernels."""
     budget = None if runner.vllm_config.reasoning_config is None else 1
     for sampling in (
         SamplingParams(temperature=0, logprobs=0, seed=0),

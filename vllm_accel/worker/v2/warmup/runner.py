@@ -18,7 +18,7 @@ class WarmupBatch:
     drafts: tuple[int, ...]  # how many each decoding request verifies
     prompt: int = 0  # its tokens in this step
     cached: int = 0  # its tokens before those, as after a prefix-cache hit
-    sampling: SamplingParams | None = None  # greedy
+    sampling: SamplingParams | None = None  # None for greedy
 
 
 # Each decoding request starts from a prompt of this length.
@@ -35,7 +35,7 @@ class WarmupRunner:
         runner = self._runner
         queries = [*(drafts + 1 for drafts in batch.drafts), *filter(None, [batch.prompt])]
         longest = max(PROMPT_LEN + runner.decode_query_len, batch.cached + batch.prompt)
-        return bool(
+        return (
             len(queries) <= runner.max_num_reqs
             and max(sum(queries), PROMPT_LEN * len(batch.drafts)) <= runner.max_num_tokens
             and longest < runner.max_model_len

@@ -60,7 +60,7 @@ class LeanDrafter:
         tokenizer = cached_tokenizer_from_config(config)
         if tokenizer is None:
             note_downgrade(
-                "with skip_tokenizer_init, the lean drafter takes the lowest ids for the frequent",
+                "with skip_tokenizer_init, the lean drafter assumes that low ids are frequent",
                 "Load the tokenizer to draft well in languages whose ids are high.",
             )
             stops = getattr(config.hf_text_config, "eos_token_id", None)

@@ -46,7 +46,8 @@ def quantise_layers(
     drafter: nn.Module, target: nn.Module, matmul: type[LowPrecisionMatmul]
 ) -> dict[str, str | None]:
     """For each linear layer, the reason that it was left alone, or None if it was not."""
-    return _quantise_plain_projections(drafter, matmul) | _quantise_vllms(drafter, target, matmul)
+    plain = _quantise_plain_projections(drafter, matmul)
+    return plain | _quantise_vllm_layers(drafter, target, matmul)
 
 
 def _quantise_plain_projections(
@@ -62,7 +63,7 @@ def _quantise_plain_projections(
     return reasons
 
 
-def _quantise_vllms(
+def _quantise_vllm_layers(
     drafter: nn.Module, target: nn.Module, matmul: type[LowPrecisionMatmul]
 ) -> dict[str, str | None]:
     layers: dict[str, Any] = {

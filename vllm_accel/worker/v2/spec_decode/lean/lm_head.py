@@ -1,7 +1,7 @@
 """Low-precision copies of the drafter's LM head. The original is only ever read."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -51,6 +51,7 @@ class Shard:
         return hidden if self._norm is None else self._norm(hidden)
 
     def gives_models_logits(self) -> bool:
+        """Whether `normed` and a matmul give the same logits as the model's own code."""
         weight, seeded = self.head.weight, torch.Generator().manual_seed(0)
         # States of three sizes, so that a norm, a bias and a soft cap each show.
         states = torch.randn(3, weight.shape[1], generator=seeded, device="cpu")
@@ -89,15 +90,16 @@ def unsupported_reason(
     """Why the drafter must keep its own LM head, if it must. Every rank gives the same answer."""
     head = _lm_head(drafter)
     if not isinstance(head, VocabParallelEmbedding) or head.embedding_dim != hidden_size:
-        return "it is no plain lm_head"
+        return "it is not a standard LM head of vLLM"
     if not isinstance(head.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
         return "it is quantised already"
-    if head.parallel_group or head.org_vocab_size <= len(head.weight) * (head.tp_size - 1):
+    weight = cast(torch.Tensor, head.weight)
+    if head.parallel_group or head.org_vocab_size <= len(weight) * (head.tp_size - 1):
         return "it is not spread over the tensor-parallel ranks"
-    if refusal := matmul.unsupported_reason(hidden_size, head.weight.dtype):
-        return refusal
+    if reason := matmul.unsupported_reason(hidden_size, weight.dtype):
+        return reason
     if not Shard(drafter, vocab_size).gives_models_logits():
-        return "the model's logits are more than its matmul"
+        return "the model changes its logits after the matmul"
     return None
 
 
