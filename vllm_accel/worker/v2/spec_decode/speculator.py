@@ -360,8 +360,11 @@ class AccelSpeculator(TargetDependentARSpeculator):
         cg_mode: CUDAGraphMode = CUDAGraphMode.NONE,
         for_capture: bool = False,
     ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        # `_prefill` runs the two passes eagerly. A full graph is replayed without calling it.
         two_passes = (
-            self._prompt_batch is not None and prompt_steps.stoppable_layer(self) is not None
+            self._prompt_batch is not None
+            and cg_mode != CUDAGraphMode.FULL
+            and prompt_steps.stoppable_layer(self) is not None
         )
         mode = CUDAGraphMode.NONE if two_passes else cg_mode
         self.counters.step(EaglePrefillGraphManager.role, mode)
