@@ -22,6 +22,13 @@ from tests.npu.configs import (
 from vllm_accel.backends.npu.refusals import REFUSALS, families
 from vllm_accel.errors import AccelError
 
+
+def hunyuan(expert_sizes):
+    """Its config.json gives the experts' size for each layer."""
+    settings = {"num_experts": 4, "moe_topk": 2, "moe_intermediate_size": expert_sizes}
+    return model("hunyuan_v1_moe", "HunYuanMoEV1ForCausalLM", **settings)
+
+
 MIXED_WINDOWS = model(
     "qwen3", "Qwen3ForCausalLM", use_sliding_window=True, sliding_window=8, max_window_layers=2
 )
@@ -64,6 +71,8 @@ CASES = [
     ("so many experts", "2048 experts", qwen3_moe(num_experts=2048)),
     ("int8 or expert layers this wide", "moe_inter", qwen3_moe(moe_intermediate_size=65_536)),
     ("int8 or expert layers this wide", "65536", compressed(intermediate_size=65_536)),
+    ("int8 or expert layers this wide", "70000", hunyuan([128, 70_000, 128, 128])),
+    ("experts through Transformers", "HunYuan", hunyuan([128] * 4)),
     ("experts through Transformers", "Moe", qwen3_moe() | {"model_impl": "transformers"}),
     ("other kernels or balancing for experts", "--moe-b", qwen3_moe() | {"moe_backend": "triton"}),
     (

@@ -92,11 +92,17 @@ def too_many_experts(model: "ModelConfig") -> str:
     return f"{experts} experts" if experts > MAX_EXPERTS else ""
 
 
+def _widest(model: "ModelConfig", key: str) -> int:
+    """Some models, such as Hunyuan's, give a size for each layer."""
+    sizes = getattr(model.hf_text_config, key, None) or 0
+    return max(sizes) if isinstance(sizes, list) else sizes
+
+
 def too_many_inputs(model: "ModelConfig", parallel: "ParallelConfig") -> str:
     """Outputs are split over several calls, but a sum over inputs is not."""
     ranks = parallel.tensor_parallel_size
     shards = {"intermediate_size": ranks} if model.quantization else {}
     if model.is_moe:
         shards["moe_intermediate_size"] = 1 if parallel.enable_expert_parallel else ranks
-    widths = {name: getattr(model.hf_text_config, name, 0) // n for name, n in shards.items()}
+    widths = {name: _widest(model, name) // n for name, n in shards.items()}
     return ", ".join(f"{name} {width} a rank" for name, width in widths.items() if width > MAX_SIDE)
