@@ -156,7 +156,7 @@ CASES = [
     ("this block drafter", "DFlash2", block("dflash", "DFlash2DraftModel")),
     ("adaptive verification", "enable_adaptive", eagle(enable_adaptive_verification=True)),
     (
-        "an MTP head with a layer for each draft step",
+        "an MTP drafter with a layer for each draft step",
         "2 layers",
         model("qwen2", "MiMoForCausalLM", num_nextn_predict_layers=2)
         | eagle(method="mtp", model=None),

@@ -190,7 +190,7 @@ REFUSALS = (
         "Take it out of --speculative-config.",
     ),
     Refusal(
-        "an MTP head with a layer for each draft step",
+        "an MTP drafter with a layer for each draft step",
         _several_mtp_layers,
         "Set num_speculative_tokens to 1.",
     ),
