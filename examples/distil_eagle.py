@@ -1,6 +1,6 @@
-"""Distil an EAGLE head for a small Llama-style chat model, as for `smollm2-eagle`.
+"""Distil an EAGLE drafter for a small Llama-style chat model, as for `smollm2-eagle`.
 
-The target writes its own prompts and answers, so no data set is needed. The head learns the
+The target writes its own prompts and answers, so no data set is needed. The drafter learns the
 target's next-token distribution over three chained draft steps. Use a GPU.
 
     python examples/distil_eagle.py sample HuggingFaceTB/SmolLM2-135M-Instruct chats.json
@@ -30,7 +30,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def check_target(target: str) -> None:
-    """`Head` is a plain Llama layer, and gets a copy of the target's configuration."""
+    """`Drafter` is a plain Llama layer, and gets a copy of the target's configuration."""
     config = AutoConfig.from_pretrained(target)
     if config.model_type != "llama":
         fault = f"is a {config.model_type} model"
@@ -73,7 +73,7 @@ def linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
     return nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
 
 
-class Head(nn.Module):
+class Drafter(nn.Module):
     """One decoder layer, with the weight names that vLLM loads."""
 
     def __init__(self, config: PretrainedConfig) -> None:
@@ -126,7 +126,7 @@ class Head(nn.Module):
 
 
 def train(target: str, chats: Path, out: Path, seconds: float) -> None:
-    """Fit a head to the sampled chats, and write it as a folder that vLLM loads."""
+    """Fit a drafter to the sampled chats, and write it as a folder that vLLM loads."""
     saved = json.loads(chats.read_text())
     if saved["version"] != CHATS_VERSION:
         raise SystemExit(f"{chats} is from another version of this script; sample it again.")
@@ -136,8 +136,8 @@ def train(target: str, chats: Path, out: Path, seconds: float) -> None:
     flat = torch.tensor([token for chat in saved["chats"] for token in chat], device=DEVICE)
     starts = torch.tensor([0, *map(len, saved["chats"])]).cumsum(0)
     starts = starts[starts < len(flat) - LENGTH - STEPS].to(DEVICE)
-    head = Head(model.config).to(DEVICE)
-    optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.05)
+    drafter = Drafter(model.config).to(DEVICE)
+    optimizer = torch.optim.AdamW(drafter.parameters(), betas=(0.9, 0.95), weight_decay=0.05)
     begun, update = time.monotonic(), 0
     while (progress := (time.monotonic() - begun) / seconds) < 1:
         update += 1
@@ -151,18 +151,18 @@ def train(target: str, chats: Path, out: Path, seconds: float) -> None:
             hidden, cache, loss = final[:, :LENGTH], [], 0.0
             for step in range(1, STEPS + 1):
                 window = slice(step, step + LENGTH)
-                hidden = head(embeds[:, window], hidden, cache)
+                hidden = drafter(embeds[:, window], hidden, cache)
                 scores = model.lm_head(hidden).log_softmax(-1)
                 loss -= 0.8**step * (teacher[:, window] * scores).sum(-1).mean()
         loss.backward()
-        nn.utils.clip_grad_norm_(head.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if update % 200 == 1:
             print(f"update {update}, {progress:.0%} done, loss {loss.item():.2f}", flush=True)
 
     out.mkdir(parents=True, exist_ok=True)
-    weights = {name: w.to("cpu", torch.bfloat16) for name, w in head.state_dict().items()}
+    weights = {name: w.to("cpu", torch.bfloat16) for name, w in drafter.state_dict().items()}
     save_file(weights, out / "layer.safetensors")
     settings = model.config.to_diff_dict() | {"num_hidden_layers": 1, "tie_word_embeddings": False}
     settings.pop("transformers.js_config", None)
@@ -181,7 +181,7 @@ def main() -> None:
         command.set_defaults(function=function)
     sampler.add_argument("--batch", type=int, default=2048)
     sampler.add_argument("--rounds", type=int, default=3)
-    trainer.add_argument("out", type=Path, help="the head's folder")
+    trainer.add_argument("out", type=Path, help="the drafter's folder")
     trainer.add_argument("--seconds", type=float, default=300)
     args = vars(parser.parse_args())
     check_target(args["target"])

@@ -111,7 +111,7 @@ def test_a_graph_replays_it_on_new_logits(device):
 
 
 def test_a_row_of_nan_gives_a_real_token(device):
-    """The round graph's pad rows hold such logits, and their tokens reach the embedding."""
+    """The fast path's pad rows hold such logits, and their tokens reach the embedding."""
     target, *rest = make_batch(device, with_draft_logits=False)
     target.fill_(float("nan"))
     for reply in replies(*vllm_rejection.rejection_sample(target, *rest)):

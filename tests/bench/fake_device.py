@@ -48,7 +48,7 @@ def score_replies(model, device, replies):
 if __name__ == "__main__":
     device.Device = FakeDevice
     sys.modules["vllm_accel.bench.reference"] = SimpleNamespace(score_replies=score_replies)
-    sys.modules["vllm_accel.bench.drafts"] = SimpleNamespace(write_random_head=lambda *_: None)
+    sys.modules["vllm_accel.bench.drafts"] = SimpleNamespace(write_random_drafter=lambda *_: None)
     if not os.getenv("FAKE_PLOT"):  # Importing matplotlib takes longer than the rest of a run.
         sys.modules["vllm_accel.bench.plot"] = SimpleNamespace(draw=lambda *_: None)
     sys.exit(main(["bench", "--device=cuda", *sys.argv[1:]]))

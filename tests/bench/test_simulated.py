@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from vllm_accel.bench.drafts import write_random_head
+from vllm_accel.bench.drafts import write_random_drafter
 from vllm_accel.bench.reference import FAR, adjust, score_replies, worst_gap
 from vllm_accel.bench.results import Reply, read_runs
 
@@ -119,7 +119,7 @@ def simulate(tmp_path, *options):
 
 @pytest.mark.extended
 def test_serving_traffic_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
-    write_random_head(tiny.with_name("tiny-eagle3"), tmp_path / "head")
+    write_random_drafter(tiny.with_name("tiny-eagle3"), tmp_path / "head")
     run = simulate(
         tmp_path,
         *("pair", tiny, f"--model={tiny}", f"--drafter={tmp_path / 'head'}", "--prompt-count=12"),

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.config.checkpoints import LLAMA, QWEN_9B, QWEN_9B_TENSORS, write
-from vllm_accel.config.heads import head_method
+from vllm_accel.config.drafter_kinds import drafter_method
 
 EAGLE = LLAMA | {"num_hidden_layers": 1, "architectures": ["EagleLlamaForCausalLM"]}
 TORCHRUN = ("--distributed-executor-backend=external_launcher", "-tp=2")
@@ -33,7 +33,7 @@ def eagle(tmp_path_factory):
     ],
 )
 def test_a_drafter_is_recognised_by_its_contents(weights, config, method):
-    assert head_method(config, weights) == method
+    assert drafter_method(config, weights) == method
 
 
 def test_a_given_depth_is_the_ceiling(build, llama, eagle):

@@ -45,9 +45,9 @@ def test_the_largest_cache(backend, tmp_path, monkeypatch, arguments, layout, gi
     ("free", "by_hand", "taken"), [(3, None, 3), (9, None, 4), (9, 9 << 30, 9)]
 )
 def test_the_worker_takes_no_more_unless_told_to(monkeypatch, free, by_hand, taken):
-    monkeypatch.setattr(startup, "_noted", {})
+    monkeypatch.setattr(startup, "_downgrades", {})
     worker = Mock()
     worker.backend.max_cache_bytes.return_value = 4 << 30
     worker.cache_config = Mock(kv_cache_memory_bytes=by_hand, num_gpu_blocks_override=None)
     assert AccelWorker._within_attention_limit(worker, free << 30) == taken << 30
-    assert len(startup._noted) == (taken < free)
+    assert len(startup._downgrades) == (taken < free)

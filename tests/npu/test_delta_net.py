@@ -133,8 +133,8 @@ def test_an_older_operator_is_left_alone_and_named(tmp_path, monkeypatch, older)
     operator = partial(older, torch_npu.npu_recurrent_gated_delta_rule)
     monkeypatch.setattr(torch_npu, "npu_recurrent_gated_delta_rule", operator)
     monkeypatch.setattr(recurrent, "_operator_fault", recurrent._operator_fault.__wrapped__)
-    monkeypatch.setattr(startup, "_noted", {})
+    monkeypatch.setattr(startup, "_downgrades", {})
     with recurrent_layer(tmp_path, 0) as layer:
         layer.check(decode(PAD, 1))
-    (cause,) = startup._noted
+    (cause,) = startup._downgrades
     assert "decodes on Triton kernels, because this CANN's operator" in cause

@@ -18,10 +18,10 @@ def best_stock(suite: SuiteResult, side: SideResult, case: Case) -> SideResult |
     """The fastest stock side with the same checkpoints as `side`."""
     if side.variant == "low":  # Stock's drafters did not face the low acceptance.
         return named(suite, "stock-plain")
-    rivals = stock_sides(suite)
+    candidates = stock_sides(suite)
     if side.role == "ours" and not side.drafter:
-        rivals = [other for other in rivals if not other.drafter]
-    speeds = [(c.tokens_per_s, s) for s in rivals if (c := s.cell(case.load, case.workload))]
+        candidates = [other for other in candidates if not other.drafter]
+    speeds = [(c.tokens_per_s, s) for s in candidates if (c := s.cell(case.load, case.workload))]
     return max(speeds, key=lambda pair: pair[0])[1] if speeds else None
 
 

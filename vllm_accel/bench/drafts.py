@@ -1,4 +1,4 @@
-"""Writes an EAGLE-3 head with random weights."""
+"""Writes an EAGLE-3 drafter with random weights."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from vllm_accel.bench.suites import read_config
 
 
-def write_random_head(shape: Path, folder: Path) -> None:
+def write_random_drafter(shape: Path, folder: Path) -> None:
     """Fill `folder` with a checkpoint for `shape`'s config. It shares the target's embedding."""
     c = read_config(str(shape))
     hidden, mlp, vocab = c["hidden_size"], c["intermediate_size"], c["vocab_size"]

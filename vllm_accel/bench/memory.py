@@ -86,14 +86,14 @@ class Shape:
 
     def engine_bytes(self, cache_bytes: int, requests: int, step_tokens: int, depth: int) -> int:
         """The most that the engine's processes hold at any time."""
-        head = self.vocab * self.hidden * _ELEMENT
+        lm_head = self.vocab * self.hidden * _ELEMENT
         layer = self.hidden * (3 * self.mlp + 8 * self.hidden) * _ELEMENT
-        # The drafter's head is a part of the vocabulary, or an 8-bit copy.
-        drafter = self.drafter_layers * layer + head // 2 if depth else 0
-        # It is built with an embedding and a head of its own, which go before the cache comes.
-        passing = 2 * head if depth else 0
+        # The drafter's LM head is a part of the vocabulary, or an 8-bit copy.
+        drafter = self.drafter_layers * layer + lm_head // 2 if depth else 0
+        # It is built with an embedding and an LM head, which are freed before the cache is made.
+        temporary = 2 * lm_head if depth else 0
         activations = 4 * step_tokens * self.mlp * _ELEMENT
         logits = 3 * requests * (depth + 1) * self.vocab * 4
         context_and_graphs = 5 * GIB // 4 + self.weight_bytes // 16
         working = activations + logits + context_and_graphs
-        return self.weight_bytes + drafter + max(cache_bytes, passing) + working
+        return self.weight_bytes + drafter + max(cache_bytes, temporary) + working

@@ -59,16 +59,16 @@ def plan_sides(
             raise AccelError(f"{scope}= names no suite of this run. Choose {', '.join(labels)}.")
 
     sides: list[Side] = []
-    heads = {}
+    drafters = {}
     for suite in chosen:
         if suite.synthetic and suite.drafter and suite.method == "eagle3":
             folder = scratch / Path(suite.drafter).name
-            heads[folder] = Path(suite.drafter)
+            drafters[folder] = Path(suite.drafter)
             suite = replace(suite, drafter=str(folder))
         sides += sides_of(suite, device, args.draft_options)
     sides = _select(sides, args)
     needed = {side.suite.drafter for side in sides if side.has_drafter}
-    return sides, {folder: shape for folder, shape in heads.items() if str(folder) in needed}
+    return sides, {folder: shape for folder, shape in drafters.items() if str(folder) in needed}
 
 
 def is_steady(args: argparse.Namespace) -> bool:

@@ -87,15 +87,15 @@ class Session:
 
     def _run_wave(self, engines: Sequence[Engine]) -> None:
         self._stopping = False
-        # `auto` times its rounds as it starts and learns from those of the warm-up, so it
-        # must not time a neighbour.
-        timers = [engine for engine in engines if engine.side.auto]
+        # `auto` times its rounds as it starts and learns from those of the warm-up, so no
+        # other engine should be using the device then.
+        autos = [engine for engine in engines if engine.side.auto]
         others = [engine for engine in engines if not engine.side.auto]
         with ThreadPoolExecutor(len(engines) + 1) as pool:
             try:
                 starts: dict[Future[None], Engine] = {}
-                for engine in others + timers:
-                    if engine in timers[1:]:
+                for engine in others + autos:
+                    if engine in autos[1:]:
                         time.sleep(self._settings.stagger)
                     self._attempt(engine, engine.launch)
                     starts |= self._submit(pool, [engine], self._start)
@@ -104,7 +104,7 @@ class Session:
                 self._await(starts)
                 self._say("Warming up")
                 self._await(self._submit(pool, others, lambda engine: engine.warm_up()))
-                for engine in _working(timers):
+                for engine in _working(autos):
                     self._attempt(engine, engine.warm_up)
                 for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
                     self._measure(list(group))
@@ -112,7 +112,7 @@ class Session:
                     if isinstance(engine, ShapeEngine) and engine.side.swings:
                         self._say(f"{engine.side.label}: swinging load")
                         self._attempt(engine, engine.swing)
-                self._weigh(_working(engines))
+                self._measure_memory(_working(engines))
             finally:
                 self._stopping = True
                 for engine in engines:
@@ -141,7 +141,7 @@ class Session:
                 continue
             turns = engines[0].turns(case)
             for turn in range(turns):
-                # There and back, so that a drift in the machine's speed falls on all alike.
+                # The order reverses at each turn, so that a drift in speed affects all sides alike.
                 step = -step
                 for engine in _working(engines, case)[::step]:
                     self._attempt(engine, partial(self._take_turn, engine, case, turn))
@@ -168,8 +168,8 @@ class Session:
             self._say(f"Past --time-limit, so this is left out: {what}")
         return late
 
-    def _weigh(self, engines: Sequence[Engine]) -> None:
-        """Stop rivals one by one, and note the memory that each gives back.
+    def _measure_memory(self, engines: Sequence[Engine]) -> None:
+        """Stop engines one by one, and note the memory that each gives back.
 
         No figure from inside an engine will do. vLLM's is the fall in the whole device's free
         memory while the others start too, and torch's misses what the driver holds for graphs.

@@ -210,7 +210,7 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
 def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> dict[str, Any]:
     suite = side.suite
     if not side.depth:
-        # Left to itself, the plugin drafts with a checkpoint's own MTP head.
+        # Left to itself, the plugin drafts with a checkpoint's own MTP drafter.
         return {"method": "none"} if side.role == "ours" and suite.method == "mtp" else {}
     if side.from_text:
         method = "auto" if side.auto else side.variant

@@ -8,7 +8,7 @@ from vllm_accel.bench.memory import Config, Shape
 from vllm_accel.bench.prompts import Prompt
 from vllm_accel.bench.traffic import Traffic
 from vllm_accel.bench.workloads import STEADY, Case
-from vllm_accel.config.heads import head_method
+from vllm_accel.config.drafter_kinds import drafter_method
 from vllm_accel.errors import AccelError
 
 DATA = Path(__file__).parent / "data"
@@ -108,7 +108,7 @@ def _weight_names(model: str) -> set[str]:
 
 
 def pair_drafter(shape: Shape, drafter: str, method: str | None) -> str:
-    """Check that a head fits the model, and name its method as `auto` would, unless given."""
+    """Check that a drafter fits the model, and name its method as `auto` would, unless given."""
     config = read_config(drafter)
     width = config.get("target_hidden_size") or config.get("hidden_size", shape.hidden)
     if width != shape.hidden:
@@ -117,10 +117,11 @@ def pair_drafter(shape: Shape, drafter: str, method: str | None) -> str:
             f"{shape.hidden}. Give the model's own drafter with --drafter, or use --method mtp "
             "or --method none."
         )
-    if method := method or head_method(config, _weight_names(drafter)):
+    if method := method or drafter_method(config, _weight_names(drafter)):
         return method
     raise AccelError(
-        f"{drafter} holds no EAGLE, EAGLE-3 or MTP drafter. Check --drafter, or give --method."
+        f"{drafter} holds no EAGLE, EAGLE-3, MTP, DFlash or DSpark drafter. Check --drafter, or "
+        "give --method."
     )
 
 

@@ -44,7 +44,7 @@ def _suite(run: Run, suite: SuiteResult) -> Iterator[str]:
     elif suite.method != NO_DRAFTER:
         yield f"Imposed acceptance by position: {', '.join(map(str, suite.acceptance))}."
         if any(side.variant == "low" for side in suite.sides):
-            yield "ours-auto-low has 5% at each position, and is held against stock-plain."
+            yield "ours-auto-low has 5% at each position, and is compared with stock-plain."
     if suite.sampling:
         yield f"Every request has {_text(json.dumps(suite.sampling))}."
     for rows in (_cells(suite), _categories(suite), _swings(suite), _engines(run, suite)):

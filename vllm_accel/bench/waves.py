@@ -14,12 +14,12 @@ def pack(sides: Sequence[Side], memory_bytes: int, max_engines: int) -> list[lis
     """As few waves as can be found. Ours and tuned stock at one k share one wherever they fit."""
 
     def fits(group: Sequence[Side]) -> bool:
-        # `auto` times its rounds as it starts, and so would time a twin that does the same. Sides
-        # under serving traffic must take turns, so they are launched some seconds apart instead.
-        timers = [
+        # `auto` times its rounds as it starts, so two such sides would disturb each other. Under
+        # serving traffic they must share a wave to take turns, and are launched apart instead.
+        autos = [
             s.suite.name for s in group if s.auto and s.suite.synthetic and not s.suite.traffic
         ]
-        alone = len(timers) == len(set(timers))
+        alone = len(autos) == len(set(autos))
         return alone and len(group) <= max_engines and _bytes(group) <= memory_bytes
 
     def split(group: list[Side], keys: Sequence[Callable[[Side], Hashable]]) -> list[list[Side]]:
@@ -40,14 +40,14 @@ def pack(sides: Sequence[Side], memory_bytes: int, max_engines: int) -> list[lis
         side.suite.name: side.depth for side in sides if side.role == "tuned" and not side.variant
     }
 
-    def rivalry(side: Side) -> Hashable:
-        # The start-up of `auto` is held against that of any fixed k.
+    def comparison(side: Side) -> Hashable:
+        # Sides with one key are compared. The start-up of `auto` is compared with the deepest k's.
         depth = deepest.get(side.suite.name) if side.auto else side.depth
         return side.suite.name, depth, side.role == "default", side.variant
 
     keys: list[Callable[[Side], Hashable]] = [
         lambda side: side.suite.name,
-        rivalry,
+        comparison,
         lambda side: side.auto,
         lambda side: side.label,
     ]

@@ -17,7 +17,7 @@ from vllm_accel.bench.workloads import WORKLOADS
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.selection import expected_device
 
-# Llama-3.1-8B with EAGLE-3, as reported in vLLM issue 20780.
+# Llama-3.1-8B with EAGLE-3, as reported in github.com/vllm-project/vllm/issues/20780.
 _ACCEPTANCE = "0.79,0.57,0.43,0.29,0.24,0.14,0.08"
 _DRY_RUN_GIB = 78
 # The estimates are not exact.
@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json-share", type=_share, default=1.0, metavar="X", help="of the json workload (1)")
 
     add = parser.add_argument_group(
-        "steady greedy decoding", "Each of these chooses it."
+        "steady greedy decoding", "Any of these flags selects it."
     ).add_argument
     add("--steady", action="store_true", help="time whole batches, in place of serving traffic")
     add("--swing", metavar="GLOB,..", help="also time these under a swinging load", **patterns)
@@ -142,7 +142,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
     from vllm_accel.bench.waves import pack
 
     kind = expected_device(args.device)
-    sides, heads = plan.plan_sides(args, kind, scratch)
+    sides, drafters = plan.plan_sides(args, kind, scratch)
     max_engines = args.max_engines or plan.default_max_engines()
     if args.dry_run:
         gib = args.memory or _DRY_RUN_GIB
@@ -152,7 +152,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
         return 0
 
     from vllm_accel.bench.compare import is_sound
-    from vllm_accel.bench.drafts import write_random_head
+    from vllm_accel.bench.drafts import write_random_drafter
     from vllm_accel.bench.session import Session
     from vllm_accel.bench.table import render
     from vllm_accel.simulator import control
@@ -162,8 +162,8 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
     waves = pack(sides, int(memory), max_engines)
     output = _make_output(args)
     print(f"Measuring on {device.info.name}. Results and logs go to {output}.", file=sys.stderr)
-    for folder, shape in heads.items():
-        write_random_head(shape, folder)
+    for folder, shape in drafters.items():
+        write_random_drafter(shape, folder)
     settings = Settings(
         device=kind,
         turns=args.turns or 2,

@@ -21,9 +21,9 @@ from vllm_accel.config.options import (
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
 
-# A round graph unrolls every draft step, and few drafts this deep are ever accepted.
+# The fast path's graph holds every draft step, and few drafts this deep are ever accepted.
 MAX_DEPTH = 16
-# The classes that worker/v2/spec_decode takes over, by name: importing them needs a worker.
+# The classes that worker/v2/spec_decode replaces, by name: importing them needs a worker.
 REPLACED_SPECULATORS = (
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
@@ -100,7 +100,7 @@ def check_compilation_flag(text: str) -> None:
 
 
 def check_depth(config: VllmConfig) -> None:
-    """This waits for the drafter's configuration, which decides whose speculator will run."""
+    """Runs on the finished configuration, since the limit depends on the speculator's class."""
     speculation = config.speculative_config
     if speculation is None:
         return
@@ -108,8 +108,8 @@ def check_depth(config: VllmConfig) -> None:
     unrolled = kind.speculator_class in REPLACED_SPECULATORS and not kind.parallel_drafting
     if unrolled and config.num_speculative_tokens > MAX_DEPTH:
         raise AccelError(
-            f"num_speculative_tokens is {config.num_speculative_tokens}, and an EAGLE or MTP head "
-            f"drafts at most {MAX_DEPTH}. Set it to {MAX_DEPTH} or less."
+            f"num_speculative_tokens is {config.num_speculative_tokens}, and an EAGLE or MTP "
+            f"drafter makes at most {MAX_DEPTH}. Set it to {MAX_DEPTH} or less."
         )
     needed = config.num_speculative_tokens + WARMUP_EXTRA_TOKENS
     needed += speculation.max_num_new_slots_for_drafting

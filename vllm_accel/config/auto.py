@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_accel.compat.front_end import SpeculatorsSettings
 from vllm_accel.config.capacity import estimate_capacity, has_delta_net
-from vllm_accel.config.checkpoints import declares_mtp, recognise_head, trained_block
+from vllm_accel.config.checkpoints import declares_mtp, recognise_drafter, trained_block
 from vllm_accel.config.default import bundles_mtp, lacks_mtp_tensors, target_weights
 from vllm_accel.config.lookup import (
     LOOKUP,
@@ -29,12 +29,13 @@ from vllm_accel.config.options import (
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
 
+# The depth under `auto` wherever it cannot change from step to step.
 FIXED_DEPTH = 3
 # A block drafter drafts deep at no further cost, so its ceiling is its block, up to this.
 BLOCK_CEILING = 15
 TURN_OFF = """--speculative-config '{"method": "none"}'"""
 # Each of these decides how many drafts a step has, as `auto` does.
-RIVAL_SETTINGS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
+_DEPTH_SETTINGS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
 # vLLM warms up with a prompt that is one token longer than a decode step of depth + 1.
 WARMUP_EXTRA_TOKENS = 2
 
@@ -46,7 +47,7 @@ def resolve_speculation(
     settings = with_ngram_as_lookup(given_settings(args))
     if settings and not any(settings.get(key) for key in ("method", "model", "subfolder")):
         settings["method"] = "auto"
-    # A checkpoint that would draft by default has had a line of its own.
+    # For a bundled drafter, `build_speculation` has already logged why the default is off.
     if not settings and target.runner_type == "generate" and not bundles_mtp(target):
         offer_lookup()
     if settings.get("method") == "none" or not settings:
@@ -63,9 +64,9 @@ def resolve_speculation(
     if not auto:
         return settings, options
 
-    for rival in RIVAL_SETTINGS:
-        if settings.get(rival):
-            raise AccelError(f"method 'auto' chooses the depth itself. Remove {rival}.")
+    for key in _DEPTH_SETTINGS:
+        if settings.get(key):
+            raise AccelError(f"method 'auto' chooses the depth itself. Remove {key}.")
     if args.scheduler_cls is not None:
         raise AccelError(
             "method 'auto' needs its own scheduler. Remove --scheduler-cls, or name a method "
@@ -150,7 +151,7 @@ def _ceiling(
 
 
 def _fixed_depth_reason(target: ModelConfig, parallel: ParallelConfig) -> str | None:
-    # A scheduler's choice rests on its own clock, so two of them would disagree and hang.
+    # Each scheduler chooses by its own timings, so ranks would get different depths and hang.
     if parallel.data_parallel_size > 1 and target.is_moe:
         return "data-parallel ranks of an MoE model step together, and each has its own scheduler"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
@@ -161,8 +162,8 @@ def _fixed_depth_reason(target: ModelConfig, parallel: ParallelConfig) -> str | 
 
 
 def _method(settings: dict[str, Any], target: ModelConfig) -> str:
-    if (head := settings.get("model")) is not None:
-        return recognise_head(head, settings.get("revision"))
+    if (drafter := settings.get("model")) is not None:
+        return recognise_drafter(drafter, settings.get("revision"))
     if _has_drafter(settings, target):
         return "mtp"
     logger.info(

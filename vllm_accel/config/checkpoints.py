@@ -9,7 +9,7 @@ from vllm.config.speculative import MTPModelTypes
 from vllm.model_executor.models import registry
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from vllm_accel.config.heads import head_method
+from vllm_accel.config.drafter_kinds import drafter_method
 from vllm_accel.config.weights import read_weights
 from vllm_accel.errors import AccelError
 
@@ -27,7 +27,7 @@ def declares_mtp(target: ModelConfig) -> bool:
     return getattr(mtp_config(target), "n_predict", None) == 1
 
 
-def recognise_head(model: str, revision: str | None) -> str:
+def recognise_drafter(model: str, revision: str | None) -> str:
     """The built-in method that serves the draft checkpoint `model`."""
     try:
         config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
@@ -37,7 +37,7 @@ def recognise_head(model: str, revision: str | None) -> str:
             f'({str(error).splitlines()[0]}). Check "model" in --speculative-config.'
         ) from error
     names = read_weights(model, revision).tensors
-    if method := _declared_method(config) or head_method(config, names):
+    if method := _declared_method(config) or drafter_method(config, names):
         return method
     raise AccelError(
         f"method 'auto' found no EAGLE, EAGLE-3, MTP, DFlash or DSpark drafter in {model!r}. Check "

@@ -44,19 +44,22 @@ def lacks_mtp_tensors(target: ModelConfig, weights: Weights) -> bool:
         target.hf_text_config, "num_nextn_predict_layers"
     )
     # DeepSeek's is stored as one more layer.
-    signs = ("mtp", "nextn", "eh_proj", f"layers.{target.get_total_num_hidden_layers()}.")
-    found = any(sign in name for name in weights.tensors for sign in signs)
+    markers = ("mtp", "nextn", "eh_proj", f"layers.{target.get_total_num_hidden_layers()}.")
+    found = any(marker in name for name in weights.tensors for marker in markers)
     return bool(known and weights.tensors and not found)
 
 
-def conflict(args: EngineArgs, target: ModelConfig, parallel: ParallelConfig) -> str | None:
+def unsupported_setting(
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig
+) -> str | None:
     """The first setting that speculation would break, or make much slower."""
-    return next((name for name, holds in _conflicts(args, target, parallel) if holds), None)
+    return next((name for name, used in _settings(args, target, parallel) if used), None)
 
 
-def _conflicts(
+def _settings(
     args: EngineArgs, target: ModelConfig, parallel: ParallelConfig
 ) -> Iterator[tuple[str, object]]:
+    """Each setting's name for the log, and a value that is true if it is in use."""
     # The depth would be fixed, which is slower than no speculation under load.
     yield "data parallelism", parallel.data_parallel_size > 1 and target.is_moe
     yield "an external launcher", parallel.distributed_executor_backend == "external_launcher"

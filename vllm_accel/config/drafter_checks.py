@@ -84,7 +84,7 @@ def _bundled_faults(speculation: SpeculativeConfig, weights: Weights) -> Iterato
 
 
 def _faults(speculation: SpeculativeConfig, weights: Weights) -> Iterator[str]:
-    """A check may rely on those before it."""
+    """Only the first fault is taken, so a check may assume that those before it passed."""
     draft, target = speculation.draft_model_config, speculation.target_model_config
     layout = layout_of(draft)
     yield from _vocabulary_faults(draft, target, weights)
@@ -95,13 +95,13 @@ def _faults(speculation: SpeculativeConfig, weights: Weights) -> Iterator[str]:
             f"it reads the hidden states after layers {list(taps)}, which must differ and lie "
             f"within the model's {layers} layers. {_OTHER_MODEL}"
         )
-    if layout is None:  # its widths and tensors are its own affair
+    if layout is None:  # an architecture whose widths and tensors we do not know
         return
     config = draft.hf_config
     width = config.hidden_size
     if layout is not Layout.EAGLE:
         width = getattr(config, "target_hidden_size", None) or width
-    # A model with several residual streams may hand over one of them or all.
+    # A model with several residual streams may give the drafter one of them or all.
     hidden = target.get_hidden_size()
     if width not in (hidden, hidden * getattr(target.hf_text_config, "hc_mult", 1)):
         yield f"it is for a hidden size of {width}, and the model's is {hidden}. {_OTHER_MODEL}"
@@ -121,11 +121,12 @@ def _tapped_layers(speculation: SpeculativeConfig) -> tuple[int, ...]:
 
 
 def _vocabulary_faults(draft: ModelConfig, target: ModelConfig, weights: Weights) -> Iterator[str]:
-    ours, theirs = draft.get_vocab_size(), target.get_vocab_size()
+    size, wanted = draft.get_vocab_size(), target.get_vocab_size()
     # With the target's embeddings it can read every token, even those that it never drafts.
-    shares = not any("embed_tokens" in name for name in weights.tensors)
-    if ours != theirs and not (shares and (1 - _PADDING) * theirs <= ours < theirs):
-        yield f"its vocabulary has {ours} tokens, and the model's has {theirs}. {_OTHER_MODEL}"
+    shares_embeddings = not any("embed_tokens" in name for name in weights.tensors)
+    less_padded = (1 - _PADDING) * wanted <= size < wanted
+    if size != wanted and not (shares_embeddings and less_padded):
+        yield f"its vocabulary has {size} tokens, and the model's has {wanted}. {_OTHER_MODEL}"
 
 
 def _complete_config(config: Any, layout: Layout, taps: tuple[int, ...], weights: Weights) -> None:

@@ -49,7 +49,7 @@ def tensor_faults(
     """`tapped_width` is that of all the target's hidden states that `fc` combines."""
     config = draft.hf_config
     found = {n.replace("midlayer.", "layers.0."): t.shape for n, t in weights.tensors.items()}
-    needed = _needed(config, layout, tapped_width, norms_heads=_module(draft).startswith("qwen3"))
+    needed = _needed(config, layout, tapped_width, qk_norm=_module(draft).startswith("qwen3"))
     for fused, parts in _FUSED.items():
         if any(fused in name for name in found):
             needed = {n: shape for n, shape in needed.items() if n.split(".")[-2:][0] not in parts}
@@ -89,11 +89,11 @@ def _is_dropped(name: str, layout: Layout) -> bool:
     return name not in _OPTIONAL and not unused
 
 
-def _needed(config: Any, layout: Layout, tapped_width: int | None, norms_heads: bool) -> Shapes:
+def _needed(config: Any, layout: Layout, tapped_width: int | None, qk_norm: bool) -> Shapes:
     hidden = config.hidden_size
     shapes: Shapes = {}
     for index in range(config.num_hidden_layers):
-        layer = _layer(config, layout, index, norms_heads)
+        layer = _layer(config, layout, index, qk_norm)
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
     if layout is Layout.EAGLE:
         return shapes | {"fc.weight": (hidden, 2 * hidden)}
@@ -114,7 +114,7 @@ def _needed(config: Any, layout: Layout, tapped_width: int | None, norms_heads: 
     return shapes
 
 
-def _layer(config: Any, layout: Layout, index: int, norms_heads: bool) -> Shapes:
+def _layer(config: Any, layout: Layout, index: int, qk_norm: bool) -> Shapes:
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or hidden // heads
     queries = heads * head_size
@@ -122,9 +122,9 @@ def _layer(config: Any, layout: Layout, index: int, norms_heads: bool) -> Shapes
     # EAGLE-3's first attention reads the embedding and the hidden state side by side.
     inputs = 2 * hidden if layout is Layout.EAGLE3 and index == 0 else hidden
     attention_bias = getattr(config, "attention_bias", False)
-    o_bias = attention_bias or (not norms_heads and getattr(config, "bias", False))
+    o_bias = attention_bias or (not qk_norm and getattr(config, "bias", False))
     qkv_bias = getattr(config, "qkv_bias", o_bias) if layout is Layout.EAGLE else attention_bias
-    mlp_bias = not norms_heads and getattr(config, "mlp_bias", False)
+    mlp_bias = not qk_norm and getattr(config, "mlp_bias", False)
 
     shapes: Shapes = {"post_attention_layernorm.weight": (hidden,)}
     for name, rows, columns, has_bias in (
@@ -141,6 +141,6 @@ def _layer(config: Any, layout: Layout, index: int, norms_heads: bool) -> Shapes
             shapes[f"{name}.bias"] = (rows,)
     if index or layout is not Layout.EAGLE:
         shapes["input_layernorm.weight"] = (hidden,)
-    if norms_heads:
+    if qk_norm:
         shapes |= {f"self_attn.{name}_norm.weight": (head_size,) for name in "qk"}
     return shapes

@@ -28,7 +28,7 @@ class LookupConfig(SpeculatorConfig):
 
     @property
     def num_lookahead_tokens(self) -> int:
-        """Lookup writes no cache, but a round that changes the depth pads its rows this far."""
+        """Lookup writes no cache, but a step that changes the depth pads its rows this far."""
         return int(self.num_speculative_tokens)
 
 

@@ -64,7 +64,7 @@ def _unsupported(entries: dict[str, Any], types: dict[str, str], biased: set[str
         yield f"{INT4} in the unpacked layout from before version 1.0.0"
     if any(".experts." in layer for layer in biased):
         yield "experts with a bias"
-    # vLLM takes this weight apart by multiplying an identity matrix, which a fixed scale spoils.
+    # vLLM recovers this weight by multiplying an identity matrix, which a static scale distorts.
     if any(layer.endswith("kv_b_proj") and kind == STATIC for layer, kind in types.items()):
         yield f"kv_b_proj in {STATIC}"
 

@@ -1,6 +1,6 @@
 """Our options: one validated model, which travels to every process in `additional_config`.
 
-To add an option, add a field to `SpeculationOptions` and a row to docs/options.md.
+To add an option, add a field to `SpeculationOptions`, and list it in docs/public-surface.md.
 """
 
 from collections.abc import Collection, Mapping

@@ -64,8 +64,8 @@ def _build(
 def _build_default(
     args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, create: Create
 ) -> Built:
-    if conflict := default.conflict(args, target, parallel):
-        raise _DefaultOff(f"with {conflict}")
+    if setting := default.unsupported_setting(args, target, parallel):
+        raise _DefaultOff(f"with {setting}")
     ceiling = most = min(HYBRID_CEILING if target.is_hybrid else CEILING, depth_room(args, target))
     if ceiling < 1:
         raise _DefaultOff("with so low a --max-num-batched-tokens or --max-model-len")

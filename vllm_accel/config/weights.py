@@ -93,7 +93,7 @@ def _downloaded(model: str, revision: str | None) -> Path | None:
 def _files(folder: Path) -> list[Path]:
     """The files that vLLM would load: an index decides, and safetensors go before pickles."""
     for index, patterns in zip(_INDEXES, (("*.safetensors",), _PICKLES), strict=True):
-        # Names that begin with a dot are macOS's notes on the files.
+        # Names that begin with a dot are macOS's metadata files.
         found = [f for pattern in patterns for f in folder.glob(pattern) if f.name[0] != "."]
         if found and (folder / index).exists():
             names = json.loads((folder / index).read_bytes())["weight_map"].values()

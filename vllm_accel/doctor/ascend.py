@@ -31,10 +31,10 @@ def _driver(version: str | None) -> Check:
         return Check(name, "note", f"No {_DRIVER_RECORD}. An NPU needs Huawei's driver.")
     if _numbers(version) >= _numbers(DRIVER):
         return Check(name, "ok", version)
-    cure = f"Install driver and firmware {DRIVER} or later."
+    hint = f"Install driver and firmware {DRIVER} or later."
     if () < _numbers(version) < _numbers(_OLDEST_DRIVER):
-        return Check(name, "error", f"{version} cannot update graphs. {cure}")
-    return Check(name, "warning", f"{version} is not one that CANN {CANN} is used with. {cure}")
+        return Check(name, "error", f"{version} cannot update graphs. {hint}")
+    return Check(name, "warning", f"{version} is not one that CANN {CANN} is used with. {hint}")
 
 
 def _cann(has_driver: bool) -> Check:
@@ -57,9 +57,9 @@ def _cann(has_driver: bool) -> Check:
 
 def _packages(packages: dict[str, str]) -> Iterator[Check]:
     version = packages.get("triton-ascend")
-    cure = f"Uninstall triton, then run `pip install triton-ascend=={TRITON_ASCEND}`."
+    hint = f"Uninstall triton, then run `pip install triton-ascend=={TRITON_ASCEND}`."
     if version is None:
-        yield Check("triton-ascend", "error", f"Not installed. {cure}")
+        yield Check("triton-ascend", "error", f"Not installed. {hint}")
     elif version != TRITON_ASCEND:
         message = (
             f"{version} is installed, and the kernels are checked with {TRITON_ASCEND}. Run "

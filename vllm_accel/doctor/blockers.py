@@ -42,7 +42,7 @@ class CommandLine:
         while isinstance(outcome, list):
             self._blockers += outcome
             errors, outcome = outcome, None
-            for changes in self._ways_around(args, errors[0]):
+            for changes in self._omissions(args, errors[0]):
                 changed = argparse.Namespace(**vars(args) | changes)
                 if (result := self._try(changed)) != errors:
                     args, outcome = changed, result
@@ -72,7 +72,7 @@ class CommandLine:
         args = deepcopy(args)  # building a configuration changes them
         try:
             self._command.validate(args)
-            # This runs every refusal, and writes the capture plan into the configuration.
+            # This checks every setting, and writes the capture plan into the configuration.
             return AsyncEngineArgs.from_cli_args(args).create_engine_config(
                 usage_context=UsageContext.OPENAI_API_SERVER
             )
@@ -85,9 +85,9 @@ class CommandLine:
             cause = " ".join(re.sub(r"(?s) \[type=.*", "", str(error)).split()).rstrip(".")
             return [f"{type(error).__name__}: {cause}. Correct the model's name or the flags."]
 
-    def _ways_around(self, args: argparse.Namespace, error: str) -> list[dict[str, Any]]:
+    def _omissions(self, args: argparse.Namespace, error: str) -> list[dict[str, Any]]:
         """For each given setting that `error` names, the change that leaves it out."""
-        ways = []
+        omissions = []
         for name in (field.name for field in fields(AsyncEngineArgs) if field.name not in _KEPT):
             given: Any = getattr(args, name, None)
             default: Any = getattr(self._defaults, name, None)
@@ -95,11 +95,11 @@ class CommandLine:
                 continue
             keys = [key for key in given if _names(error, key)] if isinstance(given, dict) else []
             if name != "speculative_config":  # whose keys depend on each other
-                ways += [{name: {k: given[k] for k in given if k != key}} for key in keys]
+                omissions += [{name: {k: given[k] for k in given if k != key}} for key in keys]
             is_drafters = name == "speculative_config" and re.search("(?i)draft|speculat", error)
             if keys or is_drafters or _names(error, name):
-                ways.append({name: default})
-        return ways
+                omissions.append({name: default})
+        return omissions
 
 
 def _names(message: str, setting: str) -> bool:

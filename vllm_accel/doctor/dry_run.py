@@ -1,4 +1,4 @@
-"""Takes the first steps of `vllm serve` in a child process, which a broken driver may kill."""
+"""Takes the first steps of `vllm serve` in a child process, since a broken driver may crash it."""
 
 import os
 import sys
@@ -105,6 +105,6 @@ def _environment() -> Iterator[Check]:
     if current_platform.device_type == "npu":
         from vllm_accel.backends.npu.refusals import refused_variables
 
-        # Only a warning, as a flag may be the hint. The command line's check has the last word.
+        # Only a warning: a flag can make such a variable harmless, and the flags are checked next.
         for message in refused_variables():
             yield Check("environment", "warning", message)

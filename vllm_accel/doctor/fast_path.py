@@ -9,7 +9,7 @@ from vllm_accel.doctor.report import Check, Plan
 def check_fast_path(config: VllmConfig, plan: Plan) -> Check:
     parallel, speculation = config.parallel_config, config.speculative_config
     # The worker learns these from the objects that vLLM builds for them.
-    expected = {
+    in_use = {
         "no full decode graphs for the target": not plan.decode_requests,
         "micro-batching": parallel.use_ubatching,
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
@@ -17,12 +17,12 @@ def check_fast_path(config: VllmConfig, plan: Plan) -> Check:
     }
     if speculation is not None:
         ours = _is_ours(str(speculation.speculator_config.speculator_class))
-        expected |= {
+        in_use |= {
             f"the speculative method {speculation.method}": not ours,
             "an eager drafter": speculation.enforce_eager and bool(plan.decode_requests),
             "adaptive verification": speculation.enable_adaptive_verification,
         }
-    if reasons := excluded_settings(config) + [name for name in expected if expected[name]]:
+    if reasons := excluded_settings(config) + [name for name in in_use if in_use[name]]:
         message = (
             f"This engine would get no fast path, because of: {'; '.join(reasons)}. It would "
             "serve, with more host work in every step. Do without those to get it."

@@ -54,7 +54,7 @@ def _totals(report: Mapping[str, Any]) -> Iterator[Sample]:
 
 
 class Increments:
-    """The worker's end. It gives each count out once, as several API servers' series add up."""
+    """Runs in the worker. It returns each count once, since several API servers' series add up."""
 
     def __init__(self) -> None:
         self._given: dict[tuple[str, tuple[str, ...]], int] = {}
@@ -93,7 +93,7 @@ def _set_ratio(name: str, model: str, engine: int, totals: Sequence[float]) -> f
 
 
 async def publish(client: Any) -> None:
-    """The front end's end. `client` is vLLM's `AsyncLLM`."""
+    """Runs in the API server. `client` is vLLM's `AsyncLLM`."""
     # The client's own `collective_rpc` drops the answers of all engines but the first.
     ask_engines = client.engine_core.call_utility_all_async
     auto_depth = SpeculationOptions.of(client.vllm_config).auto_depth

@@ -14,27 +14,27 @@ from vllm_accel.logger import logger
 from vllm_accel.observability.coverage import CaptureCost, Coverage
 
 _HEADERS = ("role", "mode", "graphs", "requests", "tokens", "memory", "capture")
-_WIDEN = (
+_MORE_SIZES_HINT = (
     "Raise decode_cudagraph_capture_request_sizes in --compilation-config (and "
     "--max-num-batched-tokens to hold them), or lower --max-num-seqs."
 )
-_TURN_ON = (
+_GRAPHS_HINT = (
     "Remove --enforce-eager, enforce_eager in --speculative-config and cudagraph_mode in "
     "--compilation-config. If none is set, choose another attention backend."
 )
 OTHER_BACKEND = "Choose another --attention-backend, or attention_backend in --speculative-config."
 # By how the reason begins. Every other reason names a feature.
 _FAST_PATH_HINTS = {
-    "graphs are off": _TURN_ON,
-    "no full": _TURN_ON,
+    "graphs are off": _GRAPHS_HINT,
+    "no full": _GRAPHS_HINT,
     "attention backend": OTHER_BACKEND,
 }
-_DO_WITHOUT = "Serve without that feature, if you can. The other roles keep their graphs."
-# The metrics' label for this role stays as it was released.
+_FEATURE_HINT = "Serve without that feature, if you can. The other roles keep their graphs."
+# `round` is a public label of the metrics, so only the table renames it.
 _ROLE_NAMES = {"round": "fast path"}
 
 # From cause to hint. The parts of a worker add to it as they start, and the table empties it.
-_noted: dict[str, str] = {}
+_downgrades: dict[str, str] = {}
 
 
 class Role(NamedTuple):
@@ -46,7 +46,7 @@ class Role(NamedTuple):
 
 
 def note_downgrade(cause: str, hint: str) -> None:
-    _noted[cause] = hint
+    _downgrades[cause] = hint
 
 
 def describe_drafter(config: VllmConfig) -> str:
@@ -73,9 +73,9 @@ def log_table(
     """`fallback_reason` is why no step can take the fast path."""
     roles = [role._replace(name=_ROLE_NAMES.get(role.name, role.name)) for role in roles]
     causes = defaultdict(list)
-    for cause, hint in (*_gaps(roles, max_num_seqs), *_noted.items()):
+    for cause, hint in (*_missing_graphs(roles, max_num_seqs), *_downgrades.items()):
         causes[hint].append(cause)
-    _noted.clear()
+    _downgrades.clear()
     lines = [
         f"device: {device}",
         f"drafter: {drafter}",
@@ -95,7 +95,7 @@ def _fast_path(reason: str | None) -> list[str]:
     if reason is None:
         return ["fast path: on"]
     hints = (hint for start, hint in _FAST_PATH_HINTS.items() if reason.startswith(start))
-    return [f"fast path: off ({reason})", f"  hint: {next(hints, _DO_WITHOUT)}"]
+    return [f"fast path: off ({reason})", f"  hint: {next(hints, _FEATURE_HINT)}"]
 
 
 def _row(role: Role) -> tuple[object, ...]:
@@ -110,11 +110,11 @@ def _row(role: Role) -> tuple[object, ...]:
     )
 
 
-def _gaps(roles: Sequence[Role], max_num_seqs: int) -> Iterator[tuple[str, str]]:
+def _missing_graphs(roles: Sequence[Role], max_num_seqs: int) -> Iterator[tuple[str, str]]:
     for name, graphs, _, widest in roles:
         needed = min(max_num_seqs, widest or max_num_seqs)
         if not graphs.count:
-            yield f"{name} runs eagerly", _TURN_ON
+            yield f"{name} runs eagerly", _GRAPHS_HINT
         elif 0 < graphs.max_requests < needed:
             missing = f"{graphs.max_requests + 1} to {needed}"
-            yield f"{name} has no full graph for {missing} requests", _WIDEN
+            yield f"{name} has no full graph for {missing} requests", _MORE_SIZES_HINT

@@ -25,5 +25,5 @@ def target_coverage(arguments, variants):
             if manager.dispatch(load, load * query_len, query_len, 0, query_len).uniform_token_count
         ]
         role = startup.Role(manager.role, manager.coverage(), manager.capture_cost)
-        results.append((loads, [cause for cause, _ in startup._gaps([role], width)]))
+        results.append((loads, [cause for cause, _ in startup._missing_graphs([role], width)]))
     return results

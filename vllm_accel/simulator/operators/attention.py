@@ -76,7 +76,7 @@ def _kernel(
     scratch: Tensor | None,
 ) -> None:
     if scratch is not None:
-        scratch.fill_(0xFF)  # ruins whatever else lives there, as a real kernel would
+        scratch.fill_(0xFF)  # overwrites whatever else is there, as a real kernel would
     if call.sparse_mode >= LEFT_UP_CAUSAL and call.atten_mask is not None:
         _check_triangle(call.atten_mask)
     query_start = kv_start = 0

@@ -128,7 +128,7 @@ def _check_tensors(call: Call) -> None:
     )
     RULES.require(size <= 512 and size % 16 == 0, "head size must be a multiple of 16, up to 512")
     if layout == "TND":
-        # The page is behind CANN 9, whose tiling takes any size up to 256 for such a cache.
+        # The page is older than CANN 9, whose tiling takes any size up to 256 for such a cache.
         any_size = call.block_table is not None and call.key.dim() == 3 and size <= 256
         RULES.require(
             any_size or size == 128 or (size in (64, 192) and heads == call.kv_heads),

@@ -1,6 +1,6 @@
 """The NZ format. torch_npu's storage carries the tag, and the simulator does not tile the data.
 
-It inverts every bit in its place. So, as on a device, a reader that does not know the format gets
+It inverts every bit instead. So, as on a device, a reader that does not know the format gets
 wrong values.
 """
 

@@ -1,10 +1,10 @@
-"""Tells the kinds of draft checkpoint apart. The benchmark asks too, and cannot import vLLM."""
+"""Tells the kinds of drafter apart. `bench` uses this too, so it does not import vLLM."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 
-def head_method(config: Mapping[str, Any], weights: Collection[str]) -> str | None:
+def drafter_method(config: Mapping[str, Any], weights: Collection[str]) -> str | None:
     """The built-in method for this `config.json` and these names of tensors, if any."""
     declared = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
     # These also have a `draft_vocab_size` and a `hidden_norm`. DSpark extends DFlash.
@@ -20,7 +20,7 @@ def head_method(config: Mapping[str, Any], weights: Collection[str]) -> str | No
         return "mtp"
     if "eagle" in declared or "fc.weight" in weights or "model.fc.weight" in weights:
         return "eagle"
-    # The first EAGLE heads are pickles, whose names cannot be read from the Hub.
+    # The first EAGLE drafters are pickles, whose names cannot be read from the Hub.
     if not weights and config.get("num_hidden_layers") == 1:
         return "eagle"
     return None
