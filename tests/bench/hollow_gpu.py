@@ -9,18 +9,15 @@ import json
 import os
 import random
 import shutil
-import sys
 import tempfile
 from itertools import chain
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
-for library in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
-    sys.modules[f"vllm.{library}"] = ModuleType(library)
-for op in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
-    setattr(torch.ops._C, f"cutlass_{op}", lambda capability: True)
+from tests.config.posed_gpu import stub_cuda_libraries
+
+stub_cuda_libraries()
 
 import vllm.platforms  # noqa: E402
 from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
@@ -153,9 +150,10 @@ def serve(engine, turn, load):
 def main(scratch):
     options = argparse.ArgumentParser()
     add_arguments(options)
-    sides, heads = plan_sides(options.parse_args(), "cuda", scratch)
-    for folder, shape in heads.items():
+    sides, drafters = plan_sides(options.parse_args(), "cuda", scratch)
+    for folder, shape in drafters.items():
         shutil.copytree(shape, folder)
+        (folder / "unread.bin").touch()  # a drafter with no weight files is refused
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     for side in sides:
         if (side.role == "ours") != OURS:

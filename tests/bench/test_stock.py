@@ -26,7 +26,7 @@ VARIABLES = {
 
 def run_hollow(*arguments):
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("hollow_gpu.py"), *arguments],
+        [sys.executable, "-m", "tests.bench.hollow_gpu", *arguments],
         env=os.environ | VARIABLES,
         cwd=ROOT,
         capture_output=True,

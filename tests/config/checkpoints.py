@@ -17,6 +17,14 @@ LLAMA = {
     "max_position_embeddings": 4096,
     "dtype": "bfloat16",
 }
+LAYER = {
+    **{f"self_attn.{name}_proj.weight": (128, 128) for name in "qkvo"},
+    **{f"mlp.{name}_proj.weight": (256, 128) for name in ("gate", "up")},
+    "mlp.down_proj.weight": (128, 256),
+    "post_attention_layernorm.weight": (128,),
+}
+ONE_LAYER = LLAMA | {"num_hidden_layers": 1}
+EAGLE = ONE_LAYER, {f"layers.0.{n}": s for n, s in LAYER.items()} | {"fc.weight": (128, 256)}
 QWEN_9B = LLAMA | {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",

@@ -28,17 +28,22 @@ class _Lines(logging.Filter):
         return True
 
 
-def pose():
+def stub_cuda_libraries():
+    """Let vLLM's CUDA platform be imported with no driver."""
     import torch
 
-    global parser
-    os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    os.environ.update(HF_HUB_OFFLINE="1")
     flash = ("vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C")
     for library in ("_C_stable_libtorch", *flash):
         sys.modules[f"vllm.{library}"] = ModuleType(library)
     for op in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
         setattr(torch.ops._C, f"cutlass_{op}", lambda capability: True)
+
+
+def pose():
+    global parser
+    os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(HF_HUB_OFFLINE="1")
+    stub_cuda_libraries()
 
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability

@@ -4,17 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.config.checkpoints import LLAMA, QWEN_9B, QWEN_9B_TENSORS, write
+from tests.config.checkpoints import EAGLE, LLAMA, QWEN_9B, QWEN_9B_TENSORS, write
 from vllm_accel.config.drafter_kinds import drafter_method
 
-EAGLE = LLAMA | {"num_hidden_layers": 1, "architectures": ["EagleLlamaForCausalLM"]}
 TORCHRUN = ("--distributed-executor-backend=external_launcher", "-tp=2")
 RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}
 
 
 @pytest.fixture(scope="module")
 def eagle(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("drafter"), EAGLE)
+    return write(tmp_path_factory.mktemp("drafter"), *EAGLE)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +112,10 @@ def test_the_drafter_is_kept_in_sleep(build, qwen, given, kept):
         (["--spec-method=eagle"], {}, "Drop one"),
         (["--additional-config=foo"], {}, "--additional-config takes a JSON object"),
         (['--additional-config={"vllm_accel": {"x": 1}}'], {}, "has no key 'x'"),
+        (['--additional-config={"fused_target": false}'], {}, 'under "vllm_accel"'),
+        (['--additional-config={"lookup": false}'], {}, "Move lookup from --additional-config"),
+        ([], {"model": ["a", "b"]}, "must be a folder or a Hub name"),
+        ([], {"method": False}, 'use --speculative-config \'{"method": "none"}'),
         ([], {"method": "mtp", "model": None}, "(LlamaForCausalLM) bundles no MTP drafter"),
         (
             ["--max-num-batched-tokens=8", "--max-num-seqs=2"],
@@ -140,6 +143,11 @@ def test_vllm_ascends_keys_may_have_hyphens(build, llama):
     assert "torchair-graph-config" in built.log and "cudagraph_mode" in built.log
 
 
+def test_our_section_may_have_a_hyphen_like_the_package(build, llama):
+    built = build(llama, '--additional-config={"vllm-accel": {"fused-target": false}}')
+    assert not built.facts["options"].fused_target and "no effect" not in built.log
+
+
 def test_the_example_drafter_fits_its_model(build, tmp_path):
     smollm2 = {"hidden_size": 576, "vocab_size": 49152, "num_attention_heads": 9}
     target = write(tmp_path, LLAMA | smollm2 | {"num_key_value_heads": 3})
@@ -157,5 +165,6 @@ def test_the_example_drafter_fits_its_model(build, tmp_path):
 )
 def test_a_block_drafters_ceiling_is_its_block(build, llama, tmp_path, drafter, ceiling):
     taps = {"model_type": "qwen3", "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0]}}
-    built = build(llama, method="auto", model=write(tmp_path, LLAMA | taps | drafter))
+    folder = write(tmp_path, LLAMA | taps | drafter)
+    built = build(llama, "--load-format=dummy", method="auto", model=folder)
     assert built.depths[-1:] == [ceiling], built.error

@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.config.checkpoints import LFS_POINTER, LLAMA, cached_repository, write
+from tests.config.checkpoints import (
+    EAGLE,
+    LAYER,
+    LFS_POINTER,
+    LLAMA,
+    ONE_LAYER,
+    cached_repository,
+    write,
+)
 
-LAYER = {
-    **{f"self_attn.{name}_proj.weight": (128, 128) for name in "qkvo"},
-    **{f"mlp.{name}_proj.weight": (256, 128) for name in ("gate", "up")},
-    "mlp.down_proj.weight": (128, 256),
-    "post_attention_layernorm.weight": (128,),
-}
-ONE_LAYER = LLAMA | {"num_hidden_layers": 1}
-EAGLE = ONE_LAYER, {f"layers.0.{n}": s for n, s in LAYER.items()} | {"fc.weight": (128, 256)}
 EAGLE3 = (
     ONE_LAYER | {"draft_vocab_size": 64},
     {f"midlayer.{name}": shape for name, shape in LAYER.items()}
@@ -146,10 +146,38 @@ def test_a_broken_file_is_named(build, llama, tmp_path, method, pickle, fault):
     assert fault in refusal(built, drafter)
 
 
-def test_dummy_weights_need_no_files(build, llama, tmp_path):
+def test_a_drafter_is_not_served_as_a_whole_model(build, llama, tmp_path):
+    """vLLM does that when no method is given, and the folder's name does not tell one."""
+    drafter = save(tmp_path / "drafter", EAGLE)
+    built = build(llama, model=drafter, num_speculative_tokens=2)
+    assert 'no draft_model. Use "method": "auto"' in refusal(built, drafter)
+
+
+def test_auto_recognises_a_drafter_in_a_subfolder_of_the_target(build, tmp_path):
+    save(write(tmp_path, LLAMA) / "draft", DFLASH)
+    built = build(tmp_path, method="auto", subfolder="draft")
+    assert (built.method, built.depths[-1:]) == ("dflash", [7]), built.error
+
+
+@pytest.mark.parametrize("named", [{"subfolder": "eagle3"}, {}])
+def test_a_drafter_in_a_subfolder_of_the_target_is_checked(build, tmp_path, named):
+    drafter = save(write(tmp_path, LLAMA) / "eagle3", EAGLE3, tensors={"d2t": None})
+    built = build(tmp_path, method="eagle3", num_speculative_tokens=2, **named)
+    assert "lack d2t" in refusal(built, drafter)
+
+
+@pytest.mark.parametrize("method", ["auto", "draft_model"])
+def test_a_folder_with_no_weights_is_refused(build, llama, tmp_path, method):
+    drafter = write(tmp_path, EAGLE[0])
+    built = build(llama, method=method, model=drafter, num_speculative_tokens=2)
+    assert "has no weight files" in refusal(built, drafter)
+
+
+@pytest.mark.parametrize("method", ["eagle", "auto"])
+def test_dummy_weights_need_no_files(build, llama, tmp_path, method):
     drafter = save(tmp_path, EAGLE)
     (drafter / "model.safetensors").write_text(LFS_POINTER)
-    settings = {"method": "eagle", "model": drafter, "num_speculative_tokens": 2}
+    settings = {"method": method, "model": drafter, "num_speculative_tokens": 2}
     assert build(llama, "--load-format=dummy", **settings).method == "eagle"
 
 

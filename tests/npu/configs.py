@@ -85,6 +85,8 @@ def make_config(folder, model=None, env=(), speculative_config=None, modelslim=N
         speculative_config = speculative_config | {"model": save("head", llama()["model"])}
     elif speculative_config and isinstance(drafter := speculative_config.get("model"), dict):
         speculative_config = speculative_config | {"model": save("head", drafter)}
+    if (folder / "head").exists():
+        speculative_config |= {"draft_load_config": {"load_format": "dummy"}}
     with (
         patch.dict(os.environ, env),
         # vLLM would start a process, and import itself again, for each architecture.

@@ -26,7 +26,8 @@ def examine(tmp_path, monkeypatch):
 
     def examine(*flags, **speculation):
         eagle = {"method": "eagle", "model": str(tmp_path), "num_speculative_tokens": 3}
-        line = [str(tmp_path), "--skip-tokenizer-init", "--max-num-seqs=6", *flags]
+        line = [str(tmp_path), "--skip-tokenizer-init", "--load-format=dummy"]
+        line += ["--max-num-seqs=6", *flags]
         report = Report()
         add_plan(report, [*line, "--speculative-config", json.dumps(eagle | speculation)])
         return report
@@ -46,6 +47,11 @@ def test_the_default_plan_covers_every_batch(examine):
     assert "eagle, k = 16" in report.as_text()
     assert report.plan.drafter.endswith("with lookup")
     assert not warnings(report)
+
+
+def test_lookup_alone_has_no_drafter(examine):
+    plan = examine(method="auto", model=None).plan
+    assert (plan.method, plan.drafter) == ("lookup", None)
 
 
 def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
@@ -97,7 +103,7 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
         (["--no-such-flag"], {}, "unrecognized arguments: --no-such-flag"),
     ],
 )
-def test_refusals_name_the_cure(examine, flags, speculation, message):
+def test_each_error_says_what_to_do(examine, flags, speculation, message):
     with pytest.raises(AccelError, match=message):
         examine(*flags, **speculation)
 

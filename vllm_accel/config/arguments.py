@@ -68,7 +68,11 @@ def check_speculative_settings(settings: dict[str, Any]) -> None:
         refuse_unknown(SPECULATION, "key", key, [*keys_of(SPECULATION), *types])
         if key != "method" and get_origin(types.get(key)) is Literal:
             refuse_unknown(SPECULATION, key, value, get_args(types[key]))
+    if not isinstance(model := settings.get("model"), str | None):
+        raise AccelError(f"model in {SPECULATION} must be a folder or a Hub name, not {model!r}.")
     method = settings.get("method")
+    if method in (False, "off"):  # YAML reads `off` and `no` as false
+        raise AccelError(f"{SPECULATION} has no method {method!r}. For no drafts, use {TURN_OFF}.")
     if method is not None:
         methods = ["auto", "none", *get_args(SpeculativeMethod), *registered_speculative_methods()]
         refuse_unknown(SPECULATION, "method", method, methods)

@@ -6,6 +6,7 @@ from typing import Any, get_args
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.config.speculative import SpeculativeMethod
 from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.repo_utils import get_subfolder_path
 
 from vllm_accel.compat.front_end import SpeculatorsSettings
 from vllm_accel.config.capacity import estimate_capacity, has_delta_net
@@ -72,6 +73,9 @@ def resolve_speculation(
             "method 'auto' needs its own scheduler. Remove --scheduler-cls, or name a method "
             "and num_speculative_tokens."
         )
+    if settings.get("subfolder") and not settings.get("model"):
+        folder = settings.pop("subfolder")
+        settings["model"] = get_subfolder_path(target.model, folder, target.revision)
     settings["method"] = _method(settings, target)
     ceiling = settings.get("num_speculative_tokens") or _ceiling(settings, args, target, parallel)
     ceiling = min(ceiling, options.tree_nodes or ceiling)

@@ -1,5 +1,6 @@
 """Recognises a drafter from its checkpoint, without loading weights."""
 
+from collections.abc import Collection
 from copy import deepcopy
 from typing import Any, get_args
 
@@ -36,10 +37,15 @@ def recognise_drafter(model: str, revision: str | None) -> str:
             f"The drafter {model!r} is no folder or Hub model with a readable config.json "
             f'({str(error).splitlines()[0]}). Check "model" in --speculative-config.'
         ) from error
-    names = read_weights(model, revision).tensors
+    names: Collection[str] = ()
+    unreadable = None
+    try:
+        names = read_weights(model, revision).tensors
+    except AccelError as error:  # Dummy weights need no files. Otherwise a later check reports it.
+        unreadable = error
     if method := _declared_method(config) or drafter_method(config, names):
         return method
-    raise AccelError(
+    raise unreadable or AccelError(
         f"method 'auto' found no EAGLE, EAGLE-3, MTP, DFlash or DSpark drafter in {model!r}. Check "
         "the path, or name the method and num_speculative_tokens in --speculative-config."
     )

@@ -23,6 +23,7 @@ from vllm_accel.errors import AccelError
 _OTHER_MODEL = "It was made for another model, so give this model's own drafter."
 # Checkpoints of one family round their vocabulary up by different amounts, up to this share.
 _PADDING = 0.01
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 
 
 def _is_bundled(settings: dict[str, Any]) -> bool:
@@ -50,20 +51,35 @@ def drafter_weights(settings: dict[str, Any], args: EngineArgs, target: ModelCon
     """Empty if the drafter has no files that we can read, or will not be loaded from them."""
     own = settings.get("draft_load_config")
     load_format = own.get("load_format", "auto") if isinstance(own, dict) else None
-    if (load_format or getattr(own, "load_format", args.load_format)) == "dummy":
+    load_format = load_format or getattr(own, "load_format", args.load_format)
+    if load_format == "dummy":
         return Weights()
     if _is_bundled(settings):
         return read_weights(target.model, target.revision, role="model")
     model = str(settings.get("model"))
+    if load_format == "auto" and _lacks_weight_files(Path(model)):
+        raise AccelError(f"The drafter {model!r} has no weight files. Download it again.")
     # `model` may also be a word, such as `ngram`, or an address in cloud storage.
     if Path(model).is_dir() or (model.count("/") == 1 and model[0] not in "./"):
         return read_weights(model, settings.get("revision"))
     return Weights()
 
 
+def _lacks_weight_files(folder: Path) -> bool:
+    has_config = (folder / "config.json").is_file()
+    return has_config and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.rglob("*"))
+
+
 def check_drafter(speculation: SpeculativeConfig, weights: Weights) -> None:
     """Also completes the configuration of a sound drafter that vLLM would misread."""
     draft, target = speculation.draft_model_config, speculation.target_model_config
+    # With no method, vLLM goes by the drafter's name, and defaults to `draft_model`.
+    has_fc = "fc.weight" in weights.tensors or "model.fc.weight" in weights.tensors
+    if speculation.method == "draft_model" and has_fc:
+        raise AccelError(
+            f"The drafter {draft.model!r} reads the target's hidden states, so it is no "
+            f'draft_model. Use "method": "auto" in {SPECULATION}.'
+        )
     # Other methods have no model, or one that vLLM checks itself.
     if draft is None or not speculation.uses_target_hidden_states:
         return

@@ -93,7 +93,13 @@ SWITCHES = tuple(f.name for f in fields(SpeculationOptions) if f.metadata.get("u
 def _additional_options(additional_config: object) -> dict[str, Any]:
     if not isinstance(additional_config, dict):
         raise AccelError(f"--additional-config takes a JSON object, not {additional_config!r}.")
-    ours = additional_config.get(CONFIG_KEY)
+    sections = with_underscores(additional_config)
+    for key in sections:
+        if key in keys_of(ADDITIONAL):
+            raise AccelError(f'Put {key} in --additional-config under "{CONFIG_KEY}".')
+        if key in keys_of(SPECULATION):
+            raise AccelError(f"Move {key} from --additional-config to {SPECULATION}.")
+    ours = sections.get(CONFIG_KEY)
     if not isinstance(ours, dict | None):
         raise AccelError(f"{ADDITIONAL} takes a JSON object, not {ours!r}.")
     given = with_underscores(ours or {})

@@ -57,6 +57,10 @@ def _build(
         words = words.removeprefix("Value error, ").partition(" Supported architectures")[0]
         drafter = f" for the drafter {settings['model']!r}" if settings.get("model") else ""
         raise AccelError(f"vLLM refuses {SPECULATION}{drafter}: {words}") from error
+    # With no `model`, vLLM may have found the drafter in a subfolder of the target.
+    found = speculation.draft_model_config
+    if not settings.get("model") and found and found.model != target.model:
+        weights = drafter_weights(settings | {"model": found.model}, args, target)
     check_drafter(speculation, weights)
     return speculation, options
 

@@ -1,4 +1,4 @@
-"""What becomes of vllm-ascend's settings here. docs/options.md has the table."""
+"""What becomes of vllm-ascend's settings here. docs/ascend.md has the table."""
 
 import os
 
@@ -13,7 +13,7 @@ _REPLACEMENTS = {
     "scheduler_config": _SCHEDULER,
     "dynamic_spec_config": 'Use "method": "auto" in --speculative-config',
     "rejection_sampler_config": 'Use "rejection_sample_method" in --speculative-config',
-    "enable_cpu_binding": "Start the server under taskset or numactl",
+    "enable_cpu_binding": "Remove it: NPUs get their own cores by default. See CPU_AFFINITY_CONF",
 }
 _NO_REPLACEMENT = "Nothing replaces it, so remove it"
 REMOVED_SPECULATIVE_KEYS = {
@@ -44,5 +44,5 @@ def ignored_keys(additional_config: object) -> list[str]:
         f"{key} in --additional-config has no effect here. "
         f"{_REPLACEMENTS.get(name, _NO_REPLACEMENT)}."
         for key, name in ((key, str(key).replace("-", "_")) for key in additional_config)
-        if key not in OUR_KEYS and (none_is_read or name in _REPLACEMENTS or "ascend" in name)
+        if name not in OUR_KEYS and (none_is_read or name in _REPLACEMENTS or "ascend" in name)
     ]

@@ -9,6 +9,7 @@ from vllm_accel.compilation.sizes import (
     plan_downgrade,
     settled_plan,
 )
+from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.config.vllm_ascend import ignored_keys
 from vllm_accel.doctor.blockers import CommandLine
@@ -46,7 +47,8 @@ def _read_plan(model: str, config: VllmConfig) -> Plan:
     mode = graphs.cudagraph_mode
     capture = settled_plan(config)
     drafter = None
-    if speculation is not None:
+    method = (speculation.custom_method or speculation.method) if speculation else None
+    if speculation is not None and method != LOOKUP:
         options = SpeculationOptions.of(config)
         traits = {
             "eager": speculation.enforce_eager,
@@ -57,7 +59,7 @@ def _read_plan(model: str, config: VllmConfig) -> Plan:
     return Plan(
         model=model,
         graph_mode=mode.name,
-        method=(speculation.custom_method or speculation.method) if speculation else None,
+        method=method,
         depths=draft_depths(config),
         drafter=drafter,
         max_num_seqs=config.scheduler_config.max_num_seqs,
