@@ -1,0 +1,22 @@
+"""Import rules that import-linter's layers do not cover."""
+
+from graphlib import TopologicalSorter
+
+import grimp
+import pytest
+
+
+@pytest.fixture(scope="module")
+def graph():
+    """It includes the imports inside functions, and those for type checking."""
+    return grimp.build_graph("vllm_accel", include_external_packages=True, cache_dir=None)
+
+
+def test_no_module_is_in_a_cycle(graph):
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules)
+
+
+def test_serving_code_uses_no_mocks(graph):
+    users = graph.find_modules_that_directly_import("unittest")
+    assert not [module for module in users if not module.startswith("vllm_accel.selftest.")]
