@@ -12,8 +12,9 @@ import transformers
 from torch import nn
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
+from tests.device.kit import checks
+from tests.device.kit.lean import rounded, two_stage_scores
 from tests.device.kit.targets import VOCAB_SIZE, target_config
-from vllm_accel.backends.low_precision import round_weight
 
 MASK_TOKEN, DEPTH, MAX_LEN = 500, 3, 512
 HIDDEN_SHARE, MARKOV_SHARE, MARKOV_RANK = 0.12, 0.3, 128
@@ -52,16 +53,16 @@ class BlockDrafter(nn.Module):
         self.markov_w2 = nn.Parameter(spread * torch.randn(VOCAB_SIZE, MARKOV_RANK))
         # The context's keys and values never come from a lean drafter's copies.
         self._query_layers = [first, second]
+        self._lean_head = None
 
-    def lean(self, device):
-        """The same drafter, with its layers rounded as the device rounds them."""
+    def lean(self, device, blocks):
+        """The same drafter, rounded as the device rounds it. `blocks` lists the LM head's."""
         lean = copy.copy(self)
+        lean._lean_head = rounded(self.head.weight, device), rounded(self.markov_w2, device), blocks
         lean._query_layers = copy.deepcopy(self._query_layers)
         for layer in nn.ModuleList(lean._query_layers).modules():
             if isinstance(layer, nn.Linear):
-                bits, group = (8, layer.in_features) if device.kind == "npu" else (4, 128)
-                codes, scales = round_weight(layer.weight.bfloat16(), bits, group)
-                layer.weight.data = codes * scales.float().repeat_interleave(group, 1)
+                layer.weight.data = rounded(layer.weight, device)
         return lean
 
     def export(self):
@@ -114,10 +115,19 @@ class BlockDrafter(nn.Module):
                 (scores.softmax(-1) @ values).transpose(0, 1).flatten(1)
             )
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        logits = self.head(self.body.norm(hidden))[-depth:][: len(drafts)]
-        if self.markov:
-            logits = logits + self.markov_w1[[anchor, *drafts[:-1]]] @ self.markov_w2.T
-        return logits
+        hidden = self.body.norm(hidden)[-depth:][: len(drafts)]
+        return self._scores(hidden, self.markov * self.markov_w1[[anchor, *drafts[:-1]]])
+
+    def _scores(self, hidden, embeds):
+        exact = hidden @ self.head.weight.T + embeds @ self.markov_w2.T
+        if self._lean_head is None:
+            return exact
+        lm_head, markov_w2, blocks = self._lean_head
+        approx = hidden @ lm_head.T + embeds @ markov_w2.T
+        margin, none = checks.TIE_MARGIN * exact.std(-1, keepdim=True), torch.tensor(False)
+        two_stage = two_stage_scores(exact, approx, blocks, none, margin)
+        # A wide batch uses the original LM head, so either pick is right.
+        return torch.maximum(*(x - x.amax(-1, keepdim=True) for x in (exact, two_stage)))
 
     def draft_logits(self, tokens, hidden_states, rounds):
         """[rounds, depth, vocab]: the logits behind each draft.

@@ -14,8 +14,6 @@ from tests.device.kit.targets import Recipe
 
 MANAGERS = {"target": "full", "draft_decode": "full"}
 MIXED = {"target": "piecewise", "draft_decode": "full"}
-# Two rivals in one block of the LM head are told apart by their 4-bit scores.
-CUDA_MARGIN = 0.55
 
 both_paths = pytest.mark.parametrize(
     ("path", "steady"),
@@ -27,9 +25,20 @@ both_paths = pytest.mark.parametrize(
 @contextmanager
 def small_lean_head(host):
     """At start-up: give the LM head several blocks, and leave a full batch to vLLM's own."""
-    block = "vllm_accel.worker.v2.spec_decode.block"
-    patch(f"{block}.speculator.MAX_DRAFTS", 2 * DEPTH).start()
-    with patch(f"{block}.lean.BLOCK", 96):
+    from vllm_accel.worker.v2.spec_decode.block import lean as block_lean
+    from vllm_accel.worker.v2.spec_decode.block import speculator
+
+    build = block_lean.BlockHead.__init__
+
+    def build_and_note(self, *args):
+        build(self, *args)
+        host.notes["blocks"] = self._rows.tolist()
+
+    patch.object(speculator, "MAX_DRAFTS", 2 * DEPTH).start()
+    with (
+        patch.object(block_lean, "BLOCK", 96),
+        patch.object(block_lean.BlockHead, "__init__", build_and_note),
+    ):
         yield
 
 
@@ -56,11 +65,8 @@ class BlockDrafting:
     @pytest.fixture
     def check(self, engine):
         """`engine.check` with lookup silent, and every draft judged by the lean reference."""
-        margin = CUDA_MARGIN if engine.device.kind == "cuda" else checks.TIE_MARGIN
-        with (
-            patch.object(engine.models, "drafter", engine.models.drafter.lean(engine.device)),
-            patch.object(checks, "TIE_MARGIN", margin),
-        ):
+        reference = engine.models.drafter.lean(engine.device, engine.facts["blocks"])
+        with patch.object(engine.models, "drafter", reference):
             yield lambda asks, *during, **how: engine.check(asks, lean.head_only, *during, **how)
 
     def test_the_log_says_what_was_quantised(self, engine):
