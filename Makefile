@@ -18,13 +18,15 @@ SIMULATE_TWO := $(BIN)/vllm-accel simulate --devices 2 --
 IN_PAIRS := --no-print-directory --jobs=2 --output-sync=line
 # Every Triton launch of the simulated engines, for tests/ascend to lower.
 LAUNCHES := $(CURDIR)/build/triton-launches.jsonl
+SIMULATED_REST := simulated-parts simulator-and-kernels lowering-when-recorded
 
 export PATH := $(BIN):$(PATH)
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup doctor serve check test lint test-unit test-host test-simulated test-extended test-device
-.PHONY: no-launches simulated-engines simulated-parts lowering
+.PHONY: no-launches simulated-engines simulated-parts simulator-and-kernels
+.PHONY: lowering lowering-when-recorded
 
 setup: .venv/.ready .venv-ascend/.ready
 
@@ -61,11 +63,11 @@ serve: .venv/.ready
 check: .venv/.ready
 	$(MAKE) $(IN_PAIRS) lint test-unit
 
-# The engines take longest, so they go first and the rest runs beside them.
+# The engines take longest, so they go first and the rest runs beside them. make would start them
+# last if they had a prerequisite to run, so the line before runs those.
 test:
-	$(MAKE) $(IN_PAIRS) setup
-	$(MAKE) $(IN_PAIRS) simulated-engines lint test-host simulated-parts
-	$(MAKE) lowering
+	$(MAKE) $(IN_PAIRS) setup no-launches
+	$(MAKE) $(IN_PAIRS) simulated-engines lint test-host $(SIMULATED_REST)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -84,24 +86,28 @@ test-host: .venv/.ready
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda/test_compilation.py $(QUICK)
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
 
-test-simulated: setup
-	$(MAKE) $(IN_PAIRS) simulated-engines simulated-parts
-	$(MAKE) lowering
+test-simulated: setup no-launches
+	$(MAKE) $(IN_PAIRS) simulated-engines $(SIMULATED_REST)
 
 RECORD := VLLM_ACCEL_SIM_TRITON_LOG=$(LAUNCHES)
 # With more processes than cores, torch's threads would spin while they wait for each other.
-test-host simulated-engines simulated-parts test-extended: export OMP_NUM_THREADS := 1
+test-host simulated-engines $(SIMULATED_REST) test-extended: export OMP_NUM_THREADS := 1
 
 no-launches: .venv/.ready
 	mkdir -p build && rm -f $(LAUNCHES)
 
-simulated-engines: no-launches
+simulated-engines: .venv/.ready
 	$(RECORD) $(MAKE) --no-print-directory test-device DEVICE=simulator
 
-simulated-parts: setup no-launches
-	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
+simulated-parts: .venv/.ready
 	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)
+
+simulator-and-kernels: setup
+	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
 	$(SIMULATE) $(PYTEST) tests/ascend $(QUICK) -k "not engines_launched"
+
+lowering-when-recorded: simulated-engines simulated-parts
+	$(MAKE) lowering
 
 lowering: setup
 	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched

@@ -50,6 +50,7 @@ def test_moving_states_between_blocks_lowers(device):
     assert_all_lower(launches, load_masks=True)
 
 
+@pytest.mark.extended
 def test_the_check_fails_vllms_kernels_that_we_replace(device, stock, tmp_path):
     """When one of these starts to pass, its replacement can go."""
     expected = {

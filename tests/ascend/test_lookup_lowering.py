@@ -11,6 +11,7 @@ from tests.ascend.test_lowering import assert_all_lower, lower, recording
 from tests.device.kit.launches import launch_block_kernels, launch_lookup_kernels
 
 
+@pytest.mark.extended  # `make test` lowers the same kernels at the sizes that its engines launch.
 def test_lookup_alone_and_the_store_lower(device):
     with recording() as launches:
         launch_lookup_kernels(device)

@@ -43,17 +43,26 @@ def assert_all_lower(launches, load_masks=False):
     assert not failures, "\n\n".join(failures)
 
 
-@pytest.fixture(scope="module")
-def sampling_launches(device):
+def record_sampling(device, vocab_sizes):
     with recording() as launches:
-        for vocab_size in VOCAB_SIZES:
+        for vocab_size in vocab_sizes:
             for dtype in (torch.bfloat16, torch.float16, torch.float32):
                 sample_every_way(vocab_size, dtype, device)
     return launches
 
 
-def test_sampling_lowers_at_real_vocabulary_sizes(sampling_launches):
+@pytest.fixture(scope="module")
+def sampling_launches(device):
+    return record_sampling(device, VOCAB_SIZES[-1:])
+
+
+def test_sampling_lowers_at_the_largest_vocabulary(sampling_launches):
     assert_all_lower(sampling_launches, load_masks=True)
+
+
+@pytest.mark.extended
+def test_sampling_lowers_at_the_other_vocabularies(device):
+    assert_all_lower(record_sampling(device, VOCAB_SIZES[:-1]), load_masks=True)
 
 
 def test_that_check_reaches_each_of_our_kernels(sampling_launches):
@@ -90,6 +99,7 @@ def test_warm_up_compiles_no_top_k_kernel(device):
     assert not launches
 
 
+@pytest.mark.extended
 def test_the_check_fails_each_kernel_that_we_replace(device, stock):
     """When one of these starts to lower, its replacement can go."""
     expected = {

@@ -31,6 +31,10 @@ class TestHybrid(
     def test_a_seed_gives_the_reply_that_it_gives_with_no_drafts(self, engine):
         super().test_a_seed_gives_the_reply_that_it_gives_with_no_drafts(engine)
 
+    @pytest.mark.extended  # Every other test already judges the drafts by an fp32 drafter.
+    def test_graphs_draft_and_accept_as_the_eager_drafter_does(self, engine):
+        super().test_graphs_draft_and_accept_as_the_eager_drafter_does(engine)
+
 
 @pytest.mark.extended
 def test_sampling_follows_the_target(engine):

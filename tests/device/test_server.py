@@ -135,6 +135,7 @@ def test_the_metrics_catch_up_with_the_report(server):
     assert ours("target_tokens", kind="real") >= (K + 1) * ours("steps", role="round")
 
 
+@pytest.mark.extended  # `make test` checks the hash in tests/ascend, and the tiny models' draws.
 @torch.no_grad()
 def test_replies_at_a_temperature_follow_the_models_distribution(server, target, tokenizer):
     """A seed decides the first token, so a biased hash shows in a few draws."""

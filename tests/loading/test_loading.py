@@ -46,6 +46,7 @@ def test_a_config_file_asks_for_an_npu_with_no_torch_npu(tmp_path):
     assert "torch_npu is not installed" in refusal(result)
 
 
+@pytest.mark.extended
 def test_a_misspelt_device_is_not_replaced_by_the_one_that_is_there():
     assert "--device nup: no such device" in refusal(run(*SIMULATE, *SERVE, "--device=nup"))
 
@@ -68,6 +69,7 @@ def test_a_program_gets_an_exception():
     assert "AccelError: VLLM_ACCEL_DEVICE=tpu" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.extended
 def test_the_probe_finds_an_npu_and_help_shows_the_flag():
     result = run(*SIMULATE, BIN / "vllm", "serve", "--help=device")
     assert result.returncode == 0, result.stderr
