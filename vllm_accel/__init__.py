@@ -1,4 +1,4 @@
-"""Eagle and MTP speculation for vLLM, replayed from ACL or CUDA graphs."""
+"""Speculative decoding for vLLM, replayed from ACL or CUDA graphs."""
 
 
 def register() -> str | None:
