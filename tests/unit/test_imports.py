@@ -17,6 +17,5 @@ def test_no_module_is_in_a_cycle(graph):
     assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules)
 
 
-def test_serving_code_uses_no_mocks(graph):
-    users = graph.find_modules_that_directly_import("unittest")
-    assert not [module for module in users if not module.startswith("vllm_accel.selftest.")]
+def test_the_package_uses_no_mocks(graph):
+    assert "torch" in graph.modules and "unittest" not in graph.modules
