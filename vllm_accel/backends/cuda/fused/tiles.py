@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     warps: int = 4
     lanes: int = 1  # parts of a step that are summed apart, each by a warp
     splits: int = 1  # programs that share the inputs
+    groups: int = 1  # programs that share the tokens, in `add_matmul` only
 
 
 def choose_tile(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
