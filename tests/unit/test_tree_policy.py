@@ -34,6 +34,13 @@ def test_a_tree_that_costs_more_than_it_gains_is_not_taken():
     assert policy.choose(Load(1, 256), trees=True) <= 7
 
 
+def test_no_tree_is_tried_where_nothing_is_accepted():
+    policy = settled_policy(lambda requests, nodes: 1.1 * pad_round(requests, 0))
+    for _ in range(50):
+        policy.acceptance.observe({(7, 0): 1000})
+    assert policy.choose(Load(1, 256), trees=True) == 0
+
+
 def test_trees_that_gain_nothing_are_given_up_and_later_tried_again():
     policy = settled_policy(lambda requests, nodes: 1.1 * pad_round(requests, 7))
     choices = []

@@ -75,7 +75,7 @@ class DepthPolicy:
             if depth > chain and not trees:
                 continue
             if depth > chain:  # A step with a prompt verifies the chain, and drafts no tree.
-                tokens *= 1 + (self.tree_gain.ratio(depth) - 1) * (1 - share) ** 2
+                tokens += self.tree_gain.more_tokens(depth, tokens) * (1 - share) ** 2
             saved = share * self.costs.saved_beside_a_prompt(load.requests, chain)
             rates[depth] = tokens / max(seconds - saved, seconds / 4)
         return rates

@@ -8,6 +8,8 @@ FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.25, 40.0
 HALF_LIFE_STEPS = 2048
 # Published and measured gains grow with the doublings of the size to about this power.
 _POWER = 0.75
+# Where a chain is hardly ever accepted, as lookup's is on new text, a tree is not worth trying.
+MOST_GAIN_PER_ACCEPTED_DRAFT = 2.0
 
 
 class TreeGain:
@@ -30,6 +32,11 @@ class TreeGain:
             self._weight + FIRST_GUESS_WEIGHT
         )
         return 1 + gain * self._size(nodes)
+
+    def more_tokens(self, nodes: int, chain_tokens: float) -> float:
+        """What a round's tree adds for one request, to the tokens that its chain gives."""
+        most = MOST_GAIN_PER_ACCEPTED_DRAFT * (chain_tokens - 1)
+        return min(chain_tokens * (self.ratio(nodes) - 1), most)
 
     def _size(self, nodes: int) -> float:
         return float((log2((nodes + 1) / (self._depth + 1)) / 2) ** _POWER)

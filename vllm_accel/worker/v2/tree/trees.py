@@ -17,7 +17,6 @@ from vllm_accel.worker.v2.spec_decode.lookup.speculator import LookupSpeculator
 from vllm_accel.worker.v2.spec_decode.speculator import (
     AccelEagleSpeculator,
     AccelMTPSpeculator,
-    AccelSpeculator,
 )
 from vllm_accel.worker.v2.tree import support
 from vllm_accel.worker.v2.tree.attention import attending_by, layers_named
@@ -48,8 +47,7 @@ def build_trees(
     """The parts, or why this engine keeps chains. Call it once the KV cache exists."""
     config = runner.vllm_config
     asked, nodes = SpeculationOptions.of(config).tree_nodes, support.most_nodes(config, backend)
-    # The other drafters' trees have not been measured on a GPU, so they are not a default.
-    if not nodes or (asked is None and not isinstance(runner.speculator, AccelSpeculator)):
+    if not nodes:
         return "not asked for" if asked is None else f"tree_nodes is {asked}"
     shapes = support.tree_shapes(config, nodes, chains)
     feature: str | None = "this kind of drafter"
