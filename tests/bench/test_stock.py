@@ -60,7 +60,7 @@ def test_tuned_stock_has_a_graph_for_each_load(sides, suite):
 
 
 def test_stock_keeps_its_prefill_graphs_on_the_pair(sides):
-    assert {side["graph_tokens"] for name, side in sides.items() if "pair" in name} == {512}
+    assert {side["graph_tokens"] for name, side in sides.items() if "pair" in name} == {512, 2048}
 
 
 @pytest.mark.parametrize("suite", ["llama-8b", "qwen3.5-9b"])

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -32,6 +33,16 @@ def test_the_full_batch_has_a_graph_and_room_for_a_prompt(max_requests, k):
     plan = plan_capture(workload(max_requests, (k + 1,)))
     assert plan.decode_requests[-1] == max_requests
     assert plan.mixed_tokens[-1] > max_requests * (k + 1)
+
+
+@seeded
+@given(st.integers(1, 1024), st.integers(0, 7), st.sampled_from([1000, LLAMA_8B_BYTES, 1 << 21]))
+def test_long_prompts_get_graphs_with_little_padding_within_the_budget(max_requests, k, size):
+    load = workload(max_requests, (k + 1,), size)
+    usual, sizes = plan_capture(load), plan_capture(replace(load, long_prompts=True)).mixed_tokens
+    affordable = ACTIVATION_BUDGET_BYTES // size
+    assert max(usual.mixed_tokens[-1], min(2048, affordable)) == sizes[-1] <= affordable
+    assert all(0 < high - low <= 64 for low, high in pairwise(sizes) if high <= 2048)
 
 
 def test_memory_caps_the_widest_graph():

@@ -97,3 +97,7 @@ class Shape:
         context_and_graphs = 5 * GIB // 4 + self.weight_bytes // 16
         working = activations + logits + context_and_graphs
         return self.weight_bytes + drafter + max(cache_bytes, temporary) + working
+
+    def attention_scratch_bytes(self, graph_tokens: int) -> int:
+        """Stock keeps a few buffers of 32 fp32 splits for the prompts that fit its graphs."""
+        return 3 * graph_tokens * 32 * self.hidden * 4

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from vllm_accel.bench.memory import GIB
 from vllm_accel.bench.suites import BLOCK_METHODS, NO_DRAFTER, PROMPT_TOKENS, Suite
 from vllm_accel.bench.workloads import HISTORY, Case
+from vllm_accel.compilation.plan import LONG_PROMPT_TOKENS, long_prompt_grid
 from vllm_accel.config.options import CEILING, HYBRID_CEILING
 
+_PREFILL_SIZES = "prefill_cudagraph_capture_token_sizes"
 # `default` is stock with nothing but a drafter and k. `tuned` has every flag that helps it.
 Role = Literal["default", "tuned", "ours"]
 # Ours with the lean drafter, with lookup, with both or with neither; `low` is both at a poor
@@ -199,11 +201,13 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
     }
     if speculation:
         options["speculative-config"] = speculation
-    if side.role != "ours" and (graphs := _graph_limits(side)):
+    graphs = _graph_limits(side, requests * max_model_len) if side.role != "ours" else {}
+    if graphs:
         options["compilation-config"] = graphs
     if suite.synthetic:
         options |= {"load-format": "dummy", "skip-tokenizer-init": True}
     memory = shape.engine_bytes(cache_bytes, requests, step_tokens, side.depth)
+    memory += shape.attention_scratch_bytes(max(graphs.get(_PREFILL_SIZES, [0])))
     return replace(side, options=options, memory_bytes=memory)
 
 
@@ -246,7 +250,7 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
     return {key: value for key, value in config.items() if value is not None}
 
 
-def _graph_limits(side: Side) -> dict[str, Any]:
+def _graph_limits(side: Side, most_tokens: int) -> dict[str, Any]:
     suite = side.suite
     limits: dict[str, Any] = {}
     if side.role == "tuned" and side.depth:
@@ -255,6 +259,10 @@ def _graph_limits(side: Side) -> dict[str, Any]:
         grid = (1, 2, 4, *range(8, most, 8), *suite.loads)
         limits["decode_cudagraph_capture_request_sizes"] = sorted({n for n in grid if n <= most})
     if suite.traffic or not suite.synthetic:
-        # Prefill is timed here. A small max_num_seqs would cost stock its usual graphs for it.
-        limits["max_prefill_cudagraph_capture_tokens"] = 512
+        # Prefill is timed here, so tuned stock gets the graphs for it that we have. And a small
+        # max_num_seqs would cost untuned stock its usual ones.
+        if side.role == "tuned":
+            limits[_PREFILL_SIZES] = long_prompt_grid(min(LONG_PROMPT_TOKENS, most_tokens))
+        else:
+            limits["max_prefill_cudagraph_capture_tokens"] = 512
     return limits

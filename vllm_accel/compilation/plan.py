@@ -14,6 +14,10 @@ from vllm_accel.errors import AccelError
 ACTIVATION_BUDGET_BYTES = 1344 << 20
 # A mixed step is a full decode batch plus a prompt chunk of about this many tokens.
 PROMPT_TOKENS = 512
+# Launching an 8B model's step eagerly can take the host as long as a GPU needs for this many
+# tokens. So where graphs are not scarce, mixed steps get them up to here. Such a step is bound by
+# compute, and padding costs it its full share.
+LONG_PROMPT_TOKENS, LONG_PROMPT_STEP = 2048, 64
 # Capture time grows with the number of sizes. Eight to a doubling pads by at most 12.5%.
 SIZES_PER_DOUBLING = (8, 4, 2, 1)
 # Below about 128 tokens a pass waits for the weights, so padding is free.
@@ -36,6 +40,7 @@ class Workload:
     graphs_per_mixed_size: int  # 0 without piecewise graphs
     full_graphs: bool = True
     lora_cases: int = 0  # the counts of active adapters that get graphs, besides none
+    long_prompts: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,11 @@ def size_grid(limit: int, per_doubling: int, min_step: int = 1) -> list[int]:
         doubling = 1 << (size.bit_length() - 1)
         size += min(doubling, max(min_step, doubling // per_doubling))
     return [*sizes, limit]
+
+
+def long_prompt_grid(limit: int = LONG_PROMPT_TOKENS) -> list[int]:
+    even = range(LONG_PROMPT_STEP, min(limit, LONG_PROMPT_TOKENS), LONG_PROMPT_STEP)
+    return sorted({*size_grid(limit, SIZES_PER_DOUBLING[0], MIXED_MIN_STEP), *even})
 
 
 def sparsest_grid(limit: int) -> list[int]:
@@ -114,6 +124,8 @@ def _plans(workload: Workload) -> Iterator[CapturePlan]:
 
     mixed_limit = min(token_limit, decode_limit + PROMPT_TOKENS)
     mixed_grids = [size_grid(mixed_limit, each, MIXED_MIN_STEP) for each in SIZES_PER_DOUBLING]
+    if workload.long_prompts:
+        mixed_grids[0] = long_prompt_grid(max(mixed_limit, min(token_limit, LONG_PROMPT_TOKENS)))
     fewest = [size for size in mixed_grids[-1] if size >= min(FREE_PADDING_TOKENS, mixed_limit)]
     # A mixed size costs a graph a layer, so those are thinned first.
     for decode in decode_grids:

@@ -13,7 +13,8 @@ from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.worker.v2.spec_decode.prompt_steps import MIN_WORK
 
 # FlashAttention keeps a graph's partial results for every token, so a wide one takes memory.
-MAX_TOKENS = 512
+# At this many tokens times the hidden size, that is 256 MiB.
+MAX_ELEMENTS = 512 * 4096
 
 
 def max_full_mixed_tokens(runner: GPUModelRunner, backend: DeviceBackend) -> int:
@@ -36,5 +37,6 @@ def max_full_mixed_tokens(runner: GPUModelRunner, backend: DeviceBackend) -> int
     )
     if backend.capabilities.host_lengths or not (plain and takes_any_batch):
         return 0
-    # Half the width from which the device's work hides the host's launches.
-    return min(MAX_TOKENS, MIN_WORK // model.get_hidden_size() ** 2 // 2)
+    hidden_size = model.get_hidden_size()
+    # The second is half the width from which the device's work hides the host's launches.
+    return min(MAX_ELEMENTS // hidden_size, MIN_WORK // hidden_size**2 // 2)
