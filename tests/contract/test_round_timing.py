@@ -27,5 +27,5 @@ def test_a_round_is_not_charged_for_launching_the_next_steps_prompt(launched, ti
     with patch.object(TreeScheduler, "schedule", return_value=step_of(*launched)):
         scheduler.schedule()
     output = ModelRunnerOutput(req_ids=["0"], sampled_token_ids=[[7, 8]])
-    scheduler._observe_cost(step_of(DEPTH + 1), output)
+    scheduler._observe_cost(step_of(DEPTH + 1), output, tree_nodes=0)
     assert scheduler.depth_policy.costs.observe.call_count == timed

@@ -6,8 +6,14 @@ feature off the fast path in `round/support.py`, and then list the call here.
 
 import ast
 import inspect
+import re
 
+import pytest
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
+
+from vllm_accel.worker.v2.round.batch import changes_requests
 
 CALLS = {
     "vLLM still makes these, before it returns for want of tokens": """
@@ -55,3 +61,31 @@ def test_a_step_makes_no_call_that_the_round_does_not_know():
 def test_a_step_has_no_decorator_that_the_round_does_not_know():
     decorators = {ast.unparse(node) for step in steps() for node in step.decorator_list}
     assert decorators == {"torch.inference_mode()", "step_eplb_after()"}
+
+
+def fields_that_the_bookkeeping_reads():
+    runner = model_runner.GPUModelRunner
+    parts = (
+        runner.finish_requests,
+        runner.free_states,
+        runner.add_requests,
+        runner.update_requests,
+    )
+    source = inspect.getsource(runner.execute_model).partition("kv_connector.no_forward")[0]
+    source += "".join(map(inspect.getsource, (*parts, DraftTokensHandler.begin_step)))
+    # A round with a grammar always does the bookkeeping, and auxiliary outputs allow no round.
+    return set(re.findall(r"scheduler_output\.(\w+)", source)) - {
+        *("has_structured_output_spec_decode", "scheduled_spec_decode_tokens"),
+        *("aux_output_connector_metadata", "total_num_scheduled_tokens"),
+    }
+
+
+@pytest.mark.parametrize("name", sorted(fields_that_the_bookkeeping_reads()))
+def test_a_round_skips_the_bookkeeping_only_if_it_has_nothing_to_record(name):
+    step = SchedulerOutput.make_empty()
+    assert not changes_requests(step)
+    if name == "scheduled_cached_reqs":
+        step.scheduled_cached_reqs.new_block_ids = [None, ([7],)]
+    else:
+        setattr(step, name, ["something"])
+    assert changes_requests(step)

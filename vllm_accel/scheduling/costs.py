@@ -5,7 +5,8 @@ context, recurrent state, expert routing, the scheduler. Live rounds measure tha
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
@@ -51,6 +52,8 @@ class _Cell:
     measured_depth: int | None = None
     window_depth: int | None = None
     window: list[float] = field(default_factory=list)
+    # requests -> depth -> seconds. Every step asks, and the answer holds until the next `add`.
+    estimates: dict[int, dict[int, float]] = field(default_factory=dict)
 
     def remainder(self, depth: int) -> float:
         """Measured, or else the least that it can be, so that a promising depth gets tried."""
@@ -63,6 +66,7 @@ class _Cell:
         return max(bounds, default=0.0)
 
     def add(self, depth: int, measured: float) -> None:
+        self.estimates.clear()
         if self.measured_depth == depth:
             # Contexts grew or shrank, which every depth would feel. Charging it to this one
             # alone would make the others look better and better.
@@ -105,12 +109,17 @@ def _compute_bound_slope(table: CostTable) -> float:
 class CostModel:
     def __init__(self, table: CostTable) -> None:
         self._table = without_noise(table)
-        self._cells: dict[tuple[int, int], _Cell] = {}
+        self._cells: dict[tuple[int, int], _Cell] = defaultdict(_Cell)
         self._seconds_per_token = _compute_bound_slope(self._table)
 
-    def seconds_by_depth(self, load: Load) -> dict[int, float]:
+    def seconds_by_depth(self, load: Load) -> Mapping[int, float]:
         """The time of a round, for each depth that `load` can have."""
-        cell = self._cells.get(load.cell) or _Cell()
+        cell = self._cells[load.cell]
+        if load.requests not in cell.estimates:
+            cell.estimates[load.requests] = self._estimate(cell, load)
+        return cell.estimates[load.requests]
+
+    def _estimate(self, cell: _Cell, load: Load) -> dict[int, float]:
         bases = {
             depth: base
             for depth in self._table
@@ -140,7 +149,7 @@ class CostModel:
 
     def observe(self, load: Load, depth: int, seconds: float) -> None:
         """Add a round in which every request was decoding at `depth`."""
-        cell = self._cells.setdefault(load.cell, _Cell())
+        cell = self._cells[load.cell]
         if (base := self._base(cell, load.requests, depth)) is None:
             return
         if cell.window_depth != depth:

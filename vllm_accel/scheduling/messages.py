@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 
-import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
@@ -21,52 +20,44 @@ class TreeStep(SchedulerOutput):
 
 
 @dataclass
-class TreeOutput(ModelRunnerOutput):
+class Measurements:
+    """What the depth policy learns from a step, besides its tokens. Any part may be empty."""
+
+    # The size of the trees that were verified, and for each request how many drafts would have
+    # been accepted without the tree.
     tree_nodes: int = 0
-    # For each request, how many drafts would have been accepted without the tree.
     chain_accepted: list[int] = field(default_factory=list)
-
-
-@dataclass
-class OutputWithCosts(ModelRunnerOutput):
+    # By draft position: how often lookup's guess was put to the test, and how often it came.
+    tried: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+    # The table from start-up, which goes with the first step.
     costs: CostTable = field(default_factory=dict)
 
 
-class WithCosts(AsyncModelRunnerOutput):
+@dataclass
+class MeasuredOutput(ModelRunnerOutput):
     """A step's output is the only way from a worker to the scheduler, under every executor."""
 
-    def __init__(self, output: AsyncModelRunnerOutput, costs: CostTable) -> None:
-        self._output, self._costs = output, costs
+    measurements: Measurements = field(default_factory=Measurements)
+
+
+def measurements_of(output: ModelRunnerOutput) -> Measurements:
+    return output.measurements if isinstance(output, MeasuredOutput) else Measurements()
+
+
+class WithMeasurements(AsyncModelRunnerOutput):
+    """Calls `add` once the step's tokens are on the host."""
+
+    def __init__(self, output: AsyncModelRunnerOutput, add: Callable[[Measurements], None]) -> None:
+        self._output, self._add = output, add
 
     def get_output(self) -> ModelRunnerOutput:
         output = self._output.get_output()
-        values = {item.name: getattr(output, item.name) for item in fields(output)}
-        return OutputWithCosts(**values, costs=self._costs)
-
-    def get_kv_connector_output(self) -> KVConnectorOutput | None:
-        return self._output.get_kv_connector_output()
-
-
-@dataclass
-class OutputWithTrials(ModelRunnerOutput):
-    """By draft position: how often lookup's guess was put to the test, and how often it came."""
-
-    tried: list[int] = field(default_factory=list)
-    accepted: list[int] = field(default_factory=list)
-
-
-class WithTrials(AsyncModelRunnerOutput):
-    def __init__(
-        self, output: AsyncModelRunnerOutput, trials: np.ndarray, wait: Callable[[], None]
-    ) -> None:
-        self._output, self._trials, self._wait = output, trials, wait
-
-    def get_output(self) -> ModelRunnerOutput:
-        output = self._output.get_output()
-        self._wait()
-        values = {item.name: getattr(output, item.name) for item in fields(output)}
-        tried, accepted = self._trials.tolist()
-        return OutputWithTrials(**values, tried=tried, accepted=accepted)
+        if not isinstance(output, MeasuredOutput):
+            values = {item.name: getattr(output, item.name) for item in fields(output)}
+            output = MeasuredOutput(**values)
+        self._add(output.measurements)
+        return output
 
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self._output.get_kv_connector_output()

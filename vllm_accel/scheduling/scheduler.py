@@ -19,13 +19,7 @@ from vllm_accel.config.options import (
     draft_depths,
 )
 from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
-from vllm_accel.scheduling.messages import (
-    TRIAL_STEPS,
-    OutputWithCosts,
-    OutputWithTrials,
-    TreeOutput,
-    TreeStep,
-)
+from vllm_accel.scheduling.messages import TRIAL_STEPS, Measurements, TreeStep, measurements_of
 from vllm_accel.scheduling.policy import DepthPolicy
 from vllm_accel.scheduling.salts import SaltScheduler
 from vllm_accel.scheduling.short_prompts import ShortPromptScheduler
@@ -113,25 +107,28 @@ class AutoDepthScheduler(TreeScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         step, output, policy = scheduler_output, model_runner_output, self.depth_policy
-        if isinstance(output, OutputWithCosts):
-            policy.costs = CostModel(output.costs)
-            trees = (row for drafts, row in output.costs.items() if drafts > policy.max_depth)
+        measured = measurements_of(output)
+        if measured.costs:
+            policy.costs = CostModel(measured.costs)
+            trees = (row for drafts, row in measured.costs.items() if drafts > policy.max_depth)
             self.max_tree_requests = max((row[-1][0] for row in trees), default=0)
         if step.total_num_scheduled_tokens:
-            self._observe_cost(step, output)
-            self._observe_acceptance(step, output)
+            self._observe_cost(step, output, measured.tree_nodes)
+            self._observe_acceptance(step, output, measured)
         return super().update_from_output(step, output)
 
-    def _observe_acceptance(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+    def _observe_acceptance(
+        self, step: SchedulerOutput, output: ModelRunnerOutput, measured: Measurements
+    ) -> None:
         drafts, policy = step.scheduled_spec_decode_tokens, self.depth_policy
-        if isinstance(output, OutputWithTrials):
-            policy.observe_trials(output.tried, output.accepted, TRIAL_STEPS)
+        if measured.tried:
+            policy.observe_trials(measured.tried, measured.accepted, TRIAL_STEPS)
         accepted = [len(tokens) - 1 for tokens in output.sampled_token_ids]
-        if isinstance(output, TreeOutput):
+        if measured.tree_nodes:
             rows = len(accepted)
-            chain_tokens = rows + sum(output.chain_accepted)
-            policy.tree_gain.observe(output.tree_nodes, rows + sum(accepted), chain_tokens)
-            accepted = output.chain_accepted
+            chain_tokens = rows + sum(measured.chain_accepted)
+            policy.tree_gain.observe(measured.tree_nodes, rows + sum(accepted), chain_tokens)
+            accepted = measured.chain_accepted
         if policy.has_trials:
             return
         results = Counter(
@@ -143,7 +140,9 @@ class AutoDepthScheduler(TreeScheduler):
             policy.acceptance.observe(results)
         self._rare_acceptance.observe(policy.depth, policy.acceptance)
 
-    def _observe_cost(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+    def _observe_cost(
+        self, step: SchedulerOutput, output: ModelRunnerOutput, tree_nodes: int
+    ) -> None:
         """Between the outputs of two steady steps lies exactly one round."""
         now, depth = time.perf_counter(), step.num_spec_tokens_to_schedule
         contexts, replies = step.scheduled_cached_reqs.num_computed_tokens, output.sampled_token_ids
@@ -153,9 +152,9 @@ class AutoDepthScheduler(TreeScheduler):
             self.mean_context = sum(contexts) // len(contexts)
             self.depth_policy.prompt_rate.observe(has_prompt, sum(map(len, replies)) / len(replies))
         steady = not has_prompt and set(step.num_scheduled_tokens.values()) == {depth + 1}
-        drafts = output.tree_nodes if isinstance(output, TreeOutput) else depth
+        drafts = tree_nodes or depth
         # A step that drafts trees but has none to verify costs what neither kind does.
-        steady &= isinstance(output, TreeOutput) == isinstance(step, TreeStep)
+        steady &= bool(tree_nodes) == isinstance(step, TreeStep)
         # The engine launches the next step before it reads this output, and launching a prompt
         # can take longer than a round. Deep rounds meet prompts more often, and would look slow.
         steady &= not self._launched_a_prompt

@@ -46,6 +46,20 @@ class RoundBatch:
         return bool(unpadded and self.shape.without_loras == self.draft_shape)
 
 
+def changes_requests(step: SchedulerOutput) -> bool:
+    """Whether the runner must record more of `step` than its requests' new lengths."""
+    return bool(
+        any(step.scheduled_cached_reqs.new_block_ids)
+        or step.scheduled_new_reqs
+        or step.finished_req_ids
+        or step.preempted_req_ids
+        or step.new_block_ids_to_zero
+        or step.kv_cache_block_copies
+        or step.free_encoder_mm_hashes
+        or step.encoder_input_updates
+    )
+
+
 class BatchPlanner:
     def __init__(self, parts: RunnerParts, verifier: Verifier) -> None:
         self._parts, self._verifier, self._levels = parts, verifier, verifier.levels()

@@ -15,7 +15,7 @@ from vllm_accel.worker.v2.shape import RoundShape
 
 PAD_INDEX = -1
 # The columns of a row of `RoundBuffers.packed_output`. The sampled tokens come last.
-NUM_SAMPLED, NUM_REJECTED, NUM_DRAFTED, FIRST_TOKEN = range(4)
+NUM_SAMPLED, NUM_REJECTED, NUM_DRAFTED, CHAIN_ACCEPTED, FIRST_TOKEN = range(5)
 # The most that the OpenAI API lets a request ask for, and vLLM's default limit.
 MAX_LOGPROBS = 20
 

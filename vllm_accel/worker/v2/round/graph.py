@@ -13,19 +13,19 @@ import numpy as np
 from vllm.config import CUDAGraphMode
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
 
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
 from vllm_accel.scheduling.costs import CostTable
-from vllm_accel.scheduling.messages import TreeOutput
-from vllm_accel.worker.v2.round.batch import BatchPlanner, RoundBatch
+from vllm_accel.scheduling.messages import MeasuredOutput
+from vllm_accel.worker.v2.round.batch import BatchPlanner, RoundBatch, changes_requests
 from vllm_accel.worker.v2.round.buffers import NUM_DRAFTED, NUM_REJECTED, RoundBuffers
 from vllm_accel.worker.v2.round.capture import StageDescriptor, StageGraphManager
 from vllm_accel.worker.v2.round.eager_sampler import real_rows, sample_eagerly
-from vllm_accel.worker.v2.round.output import RoundOutput
+from vllm_accel.worker.v2.round.output import HostCopies, RoundOutput
 from vllm_accel.worker.v2.round.parts import RunnerParts
 from vllm_accel.worker.v2.round.stages import Stages, Work
 from vllm_accel.worker.v2.round.timing import time_rounds
@@ -39,6 +39,7 @@ class RoundGraph:
     def __init__(self, parts: RunnerParts) -> None:
         self._parts = parts
         self._buffers = RoundBuffers(parts)
+        self._copies = HostCopies(self._buffers.packed_output, parts.config.max_concurrent_batches)
         self._stages = Stages(parts, self._buffers)
         self._planner = BatchPlanner(parts, self._stages.verifier)
         self._inputs: StageGraphManager | None = None
@@ -109,6 +110,12 @@ class RoundGraph:
         """The batch with which `run_target` can take `step`, or the reason that it cannot."""
         return self._planner.plan(step, self._batch)
 
+    def only_repeats(self, step: SchedulerOutput, batch: RoundBatch) -> bool:
+        """Whether vLLM's bookkeeping for `step` would change nothing that the round reads."""
+        return batch is self._batch and not (
+            batch.has_grammar or batch.eager_sampler_reason or changes_requests(step)
+        )
+
     def release_batch(self) -> None:
         """Another path is about to use vLLM's input buffers."""
         self._batch = None
@@ -150,9 +157,8 @@ class RoundGraph:
         parts, batch, step = self._parts, self._batch, self._step
         assert batch is not None and step is not None
         self._step = None
-        output = ModelRunnerOutput(req_ids=batch.req_ids)
+        output = MeasuredOutput(req_ids=batch.req_ids)
         if batch.shape.is_tree:
-            output = TreeOutput(req_ids=batch.req_ids, tree_nodes=batch.shape.num_drafts)
             parts.counters.tree(batch.shape.num_drafts)
         if parts.config.observability_config.cudagraph_metrics:
             desc, num_tokens = StageDescriptor.of(batch.shape), step.total_num_scheduled_tokens
@@ -172,7 +178,7 @@ class RoundGraph:
         return async_output
 
     def _replay_verify(
-        self, output: ModelRunnerOutput, batch: RoundBatch, grammar: GrammarOutput | None
+        self, output: MeasuredOutput, batch: RoundBatch, grammar: GrammarOutput | None
     ) -> AsyncModelRunnerOutput:
         parts = self._parts
         parts.counters.step(self.role, CUDAGraphMode.FULL)
@@ -180,16 +186,16 @@ class RoundGraph:
             self._buffers.load_grammar(grammar, batch.req_ids, batch.shape.verify_len)
         self._verify[batch.level].replay(batch.shape)
         taker = parts.kv_connector.transfer_results_taker()
-        chains = parts.trees.storage.chain_accepted if parts.trees and batch.shape.is_tree else None
-        copy = RoundOutput(output, batch, self._buffers, parts.main_stream, chains, taker)
+        # Copied on the compute stream, between verifying and drafting: the tokens do not wait
+        # for the drafts, and the next round cannot overwrite them.
+        packed = self._copies.start(len(batch.req_ids))
+        copy = RoundOutput(output, batch, packed, self._buffers, parts.main_stream, taker)
         if parts.host_lengths and batch.shape.num_drafts:
-            parts.lengths.expect_rejections(
-                copy.packed_output[:, NUM_REJECTED], copy.copy_event.synchronize
-            )
+            parts.lengths.expect_rejections(packed[:, NUM_REJECTED], copy.copy_event.synchronize)
         return copy
 
     def _verify_eagerly(
-        self, output: ModelRunnerOutput, batch: RoundBatch, grammar: GrammarOutput | None
+        self, output: MeasuredOutput, batch: RoundBatch, grammar: GrammarOutput | None
     ) -> AsyncModelRunnerOutput:
         parts = self._parts
         parts.counters.step(self.role, CUDAGraphMode.PIECEWISE)

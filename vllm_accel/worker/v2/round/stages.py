@@ -9,7 +9,7 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_accel.worker.v2.round.buffers import RoundBuffers
+from vllm_accel.worker.v2.round.buffers import CHAIN_ACCEPTED, RoundBuffers
 from vllm_accel.worker.v2.round.data_parallel import sync_state_of
 from vllm_accel.worker.v2.round.kernels import load_inputs, pack_output, store_drafts
 from vllm_accel.worker.v2.round.parts import RunnerParts
@@ -59,6 +59,8 @@ class Stages:
             slot_mappings = self._parts.block_tables.slot_mappings
             trees.verifier.move_paths(shape, slot_mappings, aux_hidden_states or [hidden_states])
             self.prepare_inputs(shape.chain)
+            chain_accepted = trees.storage.chain_accepted[: shape.rows]
+            self._buffers.packed_output[: shape.rows, CHAIN_ACCEPTED].copy_(chain_accepted)
         self.commit(shape.chain, sampled, counts)
 
     def _trees(self, shape: RoundShape) -> Trees | None:

@@ -4,7 +4,7 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 
-from vllm_accel.scheduling.messages import TRIAL_STEPS, WithTrials
+from vllm_accel.scheduling.messages import TRIAL_STEPS, Measurements, WithMeasurements
 from vllm_accel.worker.v2.spec_decode.lookup.copying import Copier
 
 
@@ -24,4 +24,9 @@ class TrialReporter:
             return output
         trials, copied = async_copy_to_np(self._copier.take_trials()), torch.Event(blocking=True)
         copied.record(torch.accelerator.current_stream())
-        return WithTrials(output, trials, copied.synchronize)
+
+        def add(measured: Measurements) -> None:
+            copied.synchronize()
+            measured.tried, measured.accepted = trials.tolist()
+
+        return WithMeasurements(output, add)
