@@ -20,7 +20,6 @@ WHOLE = {
     "wide": Tile(64, 64, 64, 3),
 }
 TILES = WHOLE | {"split": Tile(16, 64, 32, 3, splits=3)}
-GROUPED = TILES | {"groups": Tile(32, 32, 128, 3, lanes=4, groups=4)}
 
 
 def unscaled(x, weight, eps, tile, parts):
@@ -67,14 +66,13 @@ def test_gate_up(where, tile, parts):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("tile", GROUPED.values(), ids=GROUPED)
+@pytest.mark.parametrize("tile", TILES.values(), ids=TILES)
 def test_residual_and_norm(where, tile, dtype):
-    tokens = 7 if tile.groups == 1 else 19  # two whole groups, a part of one, and an empty one
-    model, (batch, _) = make_model(ODD, dtype), make_batch(ODD, dtype, [tokens], tokens)
+    model, (batch, _) = make_model(ODD, dtype), make_batch(ODD, dtype, [7], 7)
     layer, residual = model.layers[0], batch.embeddings
     # Real models hold such values, and this one times its weight is beyond fp16.
     residual[0, 0], layer.mlp_norm[0] = 30_000, 4
-    x = torch.randn(tokens, ODD.intermediate).to(dtype)
+    x = torch.randn(7, ODD.intermediate).to(dtype)
 
     inputs = moved((residual, x, layer.down, layer.mlp_norm), where)
     total, normed = add_matmul(*inputs, model.eps, tile)

@@ -136,14 +136,14 @@ def launch_matmul(
     dependent = hardware.describe(x.device).dependent_launch
     launch(
         kernel,
-        (triton.cdiv(outputs, tile.rows), tile.splits, tile.groups),
+        (triton.cdiv(outputs, tile.rows), tile.splits),
         *args,
         x,
         *linear,
         len(x),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        TOKENS=tile.tokens // tile.groups,
+        TOKENS=tile.tokens,
         ROWS=tile.rows,
         STEP=tile.step,
         LANES=tile.lanes,

@@ -31,22 +31,20 @@ def _residual_kernel(  # type: ignore[no-untyped-def]
     LANES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    first = tl.program_id(2) * TOKENS
-    output, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), first + tl.arange(0, TOKENS)
+    output, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TOKENS)
     rows, cell = tl.minimum(output, OUTPUTS - 1), token[:, None] * OUTPUTS + output
     inside = (token[:, None] < tokens) & (output < OUTPUTS)
     norm = tl.load(norm_ptr + output, mask=output < OUTPUTS, other=0.0)
     if DEPENDENT:
         gdc_wait()
     residual = tl.load(residual_ptr + cell, mask=inside, other=0.0)
-    x_ptr += first * INPUTS
-    y = multiply(x_ptr, weight_ptr, rows, tokens - first, INPUTS, TOKENS, STEP, LANES, 1, DEPENDENT)
+    y = multiply(x_ptr, weight_ptr, rows, tokens, INPUTS, TOKENS, STEP, LANES, 1, DEPENDENT)
     if bias_ptr is not None:
         y += tl.load(bias_ptr + rows).to(tl.float32)
     y = tl.where(inside, y + residual.to(tl.float32), 0.0)
     tl.store(sum_ptr + cell, y, mask=inside)
     tl.store(normed_ptr + cell, y * norm.to(tl.float32), mask=inside)
-    tl.store(squares_ptr + tl.program_id(0) * tl.num_programs(2) * TOKENS + token, tl.sum(y * y, 1))
+    tl.store(squares_ptr + tl.program_id(0) * TOKENS + token, tl.sum(y * y, 1))
 
 
 @triton.jit
@@ -111,7 +109,7 @@ def add_matmul(
     """`residual + linear(x)` as a new tensor, and its RMSNorm with the weight `norm`."""
     # Rows that lack their scale could overflow or underflow fp16.
     if tile.splits > 1 or x.dtype == torch.float16:
-        return add_and_norm(residual, split_matmul(x, linear, tile._replace(groups=1)), norm, eps)
+        return add_and_norm(residual, split_matmul(x, linear, tile), norm, eps)
     total, normed = torch.empty_like(residual), torch.empty_like(residual)
     parts = triton.cdiv(len(linear.weight), tile.rows)
     squares = x.new_empty(parts, tile.tokens, dtype=torch.float32)

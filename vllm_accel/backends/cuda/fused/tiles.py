@@ -21,7 +21,6 @@ class Tile(NamedTuple):
     warps: int = 4
     lanes: int = 1  # parts of a step that are summed apart, each by a warp
     splits: int = 1  # programs that share the inputs
-    groups: int = 1  # programs that share the tokens, in `add_matmul` only
 
 
 def choose_tile(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
@@ -62,8 +61,10 @@ def _for_few_outputs(tokens: int, rows: int, inputs: int) -> Tile:
     if tokens == 8:
         stages = 4 if inputs < 2048 else 6 if rows == 16 else 5
         return Tile(tokens, rows, 512 if long else 256, stages, lanes=4)
+    if tokens == 16 and rows == 16:
+        return Tile(tokens, rows, 512, 5 if long else 4, lanes=4)
     if tokens == 16 and long:
-        return Tile(tokens, rows, 512, 5, lanes=4) if rows == 16 else Tile(tokens, rows, 512, 4)
+        return Tile(tokens, rows, 512, 4)
     if rows == 16 and inputs < 1024:
         return Tile(tokens, rows, 64, 10)
     return Tile(tokens, rows, 128, 8 if inputs > 4096 else 6)
