@@ -1,6 +1,7 @@
-"""Draft trees with no drafter, at a fixed depth: each further match is a branch."""
+"""Draft trees with no drafter, under `auto`: each further match is a branch."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -19,14 +20,16 @@ SETUP = Setup(
     k=3,
     arguments={"max_num_seqs": 3, "compilation_config": SIZES},
     speculation={"tree_nodes": 9},
+    auto=True,
 )
+ALWAYS_TREES = partial(trees.scripted_choices, (9,))
 # A random model repeats itself only if it has few tokens to choose from.
 COIN = {"allowed_token_ids": [3, 4], "temperature": 2.0}
 
 
 def test_branches_are_earlier_text_and_some_are_accepted(engine):
     asks = [Ask(prompt(4, seed), 32, sampling=COIN | {"seed": seed}) for seed in range(2)]
-    run = trees.check(engine, asks, judge_nodes=False)
+    run = trees.check(engine, asks, ALWAYS_TREES, judge_nodes=False)
     assert run.notes["side_paths"]
     for index, reply in enumerate(run.replies):
         for known, tree in run.notes["trees"][index].items():
@@ -40,9 +43,8 @@ def test_branches_are_earlier_text_and_some_are_accepted(engine):
 
 
 def test_no_draft_is_counted_as_a_drafters(engine):
-    run = trees.check(
-        engine, [Ask(prompt(4), 24, sampling=COIN | {"seed": 5})], sources_noted, judge_nodes=False
-    )
+    asks = [Ask(prompt(4), 24, sampling=COIN | {"seed": 5})]
+    run = trees.check(engine, asks, ALWAYS_TREES, sources_noted, judge_nodes=False)
     assert run.notes["side_paths"] and run.notes["sources"]["head"]["drafts"] == 0
 
 
