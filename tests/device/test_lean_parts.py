@@ -204,7 +204,7 @@ def test_a_head_is_left_alone_if_its_logits_are_more_than_a_matmul(where, matmul
         lambda x: plain(x)[:, :-8],
     ):
         drafter.compute_logits = compute_logits
-        assert "more than" in heads.unsupported_reason(drafter, WIDTH, VOCAB_SIZE, matmul)
+        assert "its logits" in heads.unsupported_reason(drafter, WIDTH, VOCAB_SIZE, matmul)
 
 
 def together(heads, calls):
