@@ -1,12 +1,20 @@
 """A bundled MTP drafter is on by default, unless that would break a command or cost much."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.config import posed_gpu
 from tests.config.checkpoints import LFS_POINTER, QWEN_9B, QWEN_9B_TENSORS, cached_repository, write
-from vllm_accel.config.capacity import GIB, MIB, SATURATING_REQUESTS, Capacity
+from vllm_accel.config.capacity import (
+    GIB,
+    LEAST_SHARE_WITH_ONE_DRAFT,
+    MIB,
+    SATURATING_REQUESTS,
+    Capacity,
+)
 
 RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 SETTINGS = [
@@ -79,10 +87,11 @@ def test_each_flag_that_builds_with_none_builds_without(build, posed, qwen):
 @pytest.mark.parametrize(
     ("flags", "ceiling", "said"),
     [
-        (["--max-num-seqs=64"], 5, "6 recurrent states of 49 MiB"),
-        ([], 2, "3 recurrent states"),
-        (["--gpu-memory-utilization=0.6"], 1, "2 recurrent states"),
-        (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 3, "about 64 requests"),
+        (["--max-num-seqs=64"], 5, "7 recurrent states of 49 MiB in place of 2"),
+        ([], 1, "3 recurrent states"),
+        (["--no-enable-prefix-caching"], 2, "3 recurrent states of 49 MiB in place of 1"),
+        (["--gpu-memory-utilization=0.8"], 1, "about 217 requests"),
+        (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 2, "about 64 requests"),
         (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "ceiling 4"),
     ],
 )
@@ -100,7 +109,7 @@ def test_the_ceiling_follows_the_memory_and_is_announced(build, qwen, flags, cei
         (["--distributed-executor-backend=external_launcher"], "with an external launcher"),
         (["--max-num-batched-tokens=2", "--max-num-seqs=1"], "so low a --max-num-batched-tokens"),
         (["--kv-cache-memory-bytes=1200M"], "might not fit"),
-        (["--gpu-memory-utilization=0.3"], "with even one draft"),
+        (["--gpu-memory-utilization=0.5"], "with even one draft"),
     ],
 )
 def test_the_default_stays_off_and_says_why(build, qwen, flags, reason):
@@ -133,13 +142,23 @@ def test_a_sharded_checkpoint_in_the_hubs_cache_gets_the_default_offline(build, 
     assert built.method == "mtp", built.error or built.log
 
 
+@pytest.mark.parametrize(("cache", "ceiling", "served"), [(20.95, 0, 154), (18.0, 1, 84)])
+def test_the_estimate_is_near_what_a_full_server_held(build, qwen, cache, ceiling, served):
+    """`served` is the mean requests in a step of the 9B on an H200, with this many GiB of cache."""
+    built = build(qwen, f"--kv-cache-memory-bytes={int(cache * GIB)}", method="auto")
+    estimates = re.search(r"about (\d+) requests .* against (\d+)", built.log)
+    assert int(estimates[1 if ceiling else 2]) == pytest.approx(served, rel=0.1)
+
+
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 200), st.integers(1, 200), st.integers(1, 2048), st.integers(8, 2**18))
 def test_a_ceiling_keeps_the_requests_that_throughput_needs(cache, state, seqs, length):
-    capacity = Capacity(cache * GIB, GIB, state * MIB, 2**15, 1.125, seqs, length)
+    capacity = Capacity(cache * GIB, GIB, state * MIB, 2, 2**15, 1.125, seqs, length)
     ceiling, wanted = capacity.ceiling(5), min(capacity.requests(0), SATURATING_REQUESTS)
     if ceiling:
         assert capacity.requests(ceiling, length) >= 1
-        assert capacity.requests(ceiling) >= (wanted if ceiling > 1 else wanted / 2)
+        assert capacity.requests(ceiling) >= wanted * (
+            1 if ceiling > 1 else LEAST_SHARE_WITH_ONE_DRAFT
+        )
     if ceiling < 5 and capacity.requests(ceiling + 1, length):
         assert capacity.requests(ceiling + 1) < wanted

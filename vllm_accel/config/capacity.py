@@ -1,6 +1,6 @@
 """Chooses a hybrid model's depth ceiling from the memory that there is.
 
-A request holds one recurrent state for each draft and one more, even while the depth is 0. The
+A request holds one more recurrent state for each draft, even while the depth is 0. The
 ceiling has to be known before any worker starts, so the cache's size here is an estimate.
 """
 
@@ -16,6 +16,9 @@ from vllm_accel.config.weights import Weights
 MIB, GIB = 2**20, 2**30
 # A step of this many requests is bound by compute, so more of them add no throughput.
 SATURATING_REQUESTS = 256
+# One draft makes up for some of the requests that it displaces. With 55% of them left, and 80% of
+# the drafts accepted, a full Qwen3.5-9B server on an H200 lost 5% of its throughput.
+LEAST_SHARE_WITH_ONE_DRAFT = 0.75
 # Short contexts are the worst case: the states are then most of what a request holds.
 TYPICAL_TOKENS = 1024
 # Activations and graphs, and what speculation's wider graphs and the lean drafter add.
@@ -29,6 +32,7 @@ class Capacity:
     cache: float  # with no drafter
     drafter: float  # what speculation takes from the cache
     state: float  # of one request, in all recurrent layers
+    plain_states: int  # that a request holds with no speculation
     token: float  # keys and values, in all attention layers
     growth: float  # of both, because vLLM pads each group of layers to hold the drafter's
     max_num_seqs: int
@@ -36,7 +40,8 @@ class Capacity:
 
     def requests(self, ceiling: int, tokens: int = TYPICAL_TOKENS) -> int:
         """How many requests fit at once. A ceiling of 0 stands for no speculation."""
-        each = (ceiling + 1) * self.state + min(tokens, self.max_model_len) * self.token
+        states = self.plain_states + ceiling
+        each = states * self.state + min(tokens, self.max_model_len) * self.token
         fit = (self.cache - self.drafter) / (each * self.growth) if ceiling else self.cache / each
         return max(0, min(int(fit), self.max_num_seqs))
 
@@ -47,15 +52,14 @@ class Capacity:
         possible = [k for k in range(1, most + 1) if self.requests(k, self.max_model_len)]
         if enough := [k for k in possible if self.requests(k) >= wanted]:
             return enough[-1]
-        # One draft can at best double a step's tokens, so it can make up for half the requests.
-        return 1 if possible and 2 * self.requests(1) >= wanted else 0
+        return 1 if possible and self.requests(1) >= LEAST_SHARE_WITH_ONE_DRAFT * wanted else 0
 
     def describe(self, ceiling: int) -> str:
         return (
-            f"a request holds {ceiling + 1} recurrent states of {self.state / MIB:.0f} MiB in "
-            f"place of 1, so about {self.requests(ceiling)} requests of "
-            f"{min(TYPICAL_TOKENS, self.max_model_len)} tokens fit, against "
-            f"{self.requests(0)} with no speculation"
+            f"a request holds {self.plain_states + ceiling} recurrent states of "
+            f"{self.state / MIB:.0f} MiB in place of {self.plain_states}, so about "
+            f"{self.requests(ceiling)} requests of {min(TYPICAL_TOKENS, self.max_model_len)} "
+            f"tokens fit, against {self.requests(0)} with no speculation"
         )
 
 
@@ -103,6 +107,8 @@ def estimate_capacity(
         cache=cache,
         drafter=drafter,
         state=state,
+        # For the prefix cache, vLLM also keeps the state at the request's last block edge.
+        plain_states=2 if args.enable_prefix_caching else 1,
         token=token,
         growth=1 if args.num_gpu_blocks_override else 1 + 1 / max(attention, 1),
         max_num_seqs=args.max_num_seqs or 2**31,

@@ -78,7 +78,10 @@ def _build_default(
         if not capacity.requests(1, target.max_model_len):
             raise _DefaultOff("because a request of --max-model-len tokens might not fit beside it")
         if not (ceiling := capacity.ceiling(most)):
-            raise _DefaultOff(f"because with even one draft {capacity.describe(1)}")
+            raise _DefaultOff(
+                f"because with even one draft {capacity.describe(1)}. A lower --max-num-seqs "
+                "leaves memory for it"
+            )
         cost = capacity.describe(ceiling)
         if ceiling < most:
             cost += f". A lower --max-num-seqs leaves memory for a ceiling of up to {most}"
