@@ -38,6 +38,8 @@ def test_lookup_is_offered_unless_speculation_was_turned_off(build, llama):
         ({"lookup_scope": "world"}, "must be 'request' or 'server'"),
         ({"method": "ngram", "lookup_scope": "server"}, "lookup_scope needs lookup"),
         ({"method": "lookup"}, "needs num_speculative_tokens"),
+        ({"method": "lookup", "num_speculative_tokens": 33}, "32 or less"),
+        ({"method": "auto", "num_speculative_tokens": 400}, "lookup makes at most 32"),
         ({"method": "auto", "lookup": False}, "leaves nothing to draft"),
         ({"method": "auto", "lean_drafter": True}, "Remove lean_drafter"),
         ({"method": "lookup", "num_speculative_tokens": 2, "model": "x"}, "Remove model"),

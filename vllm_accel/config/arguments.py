@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 
 from vllm_accel.config import modelslim, vllm_ascend
 from vllm_accel.config.auto import TURN_OFF, WARMUP_EXTRA_TOKENS, given_settings
+from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import (
     ADDITIONAL,
     SPECULATION,
@@ -23,6 +24,8 @@ from vllm_accel.logger import logger
 
 # The fast path's graph holds every draft step, and few drafts this deep are ever accepted.
 MAX_DEPTH = 16
+# Every request of a step verifies this many, with a match or without.
+MAX_LOOKUP_DEPTH = 32
 # The classes that worker/v2/spec_decode replaces, by name: importing them needs a worker.
 REPLACED_SPECULATORS = (
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
@@ -110,11 +113,15 @@ def check_depth(config: VllmConfig) -> None:
         return
     kind = speculation.speculator_config
     unrolled = kind.speculator_class in REPLACED_SPECULATORS and not kind.parallel_drafting
-    if unrolled and config.num_speculative_tokens > MAX_DEPTH:
-        raise AccelError(
-            f"num_speculative_tokens is {config.num_speculative_tokens}, and an EAGLE or MTP "
-            f"drafter makes at most {MAX_DEPTH}. Set it to {MAX_DEPTH} or less."
-        )
+    for applies, drafter, most in (
+        (unrolled, "an EAGLE or MTP drafter", MAX_DEPTH),
+        (speculation.custom_method == LOOKUP, "lookup", MAX_LOOKUP_DEPTH),
+    ):
+        if applies and config.num_speculative_tokens > most:
+            raise AccelError(
+                f"num_speculative_tokens is {config.num_speculative_tokens}, and {drafter} makes "
+                f"at most {most}. Set it to {most} or less."
+            )
     needed = config.num_speculative_tokens + WARMUP_EXTRA_TOKENS
     needed += speculation.max_num_new_slots_for_drafting
     if (budget := config.scheduler_config.max_num_batched_tokens) < needed:
