@@ -77,8 +77,10 @@ ACCEPTED = {
     "`auto`, the lean drafter and lookup": [
         MIMO | eagle(method="auto", model=None, lean_drafter=True, lookup=True)
     ],
-    "Draft trees": [MIMO | eagle(method="mtp", model=None, tree_nodes=15)],
-    "Trees from DFlash or lookup alone": [eagle(method="lookup", model=None, tree_nodes=15)],
+    "Draft trees": [
+        MIMO | eagle(method="mtp", model=None, tree_nodes=15),
+        eagle(method="lookup", model=None, tree_nodes=15),
+    ],
     "`dflash` and `dspark` with Qwen3's layers": [
         block("dflash", "DFlashDraftModel"),
         block("dspark", "Qwen3DSparkModel"),
