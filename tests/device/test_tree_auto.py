@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import checks, conditions, trees
+from tests.device.kit import checks, conditions, lean, trees
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
@@ -37,6 +37,15 @@ def hot(length, tokens):
 
 def test_the_table_lists_each_size(engine):
     assert "draft trees: 15/20 nodes, for up to 3 requests" in engine.log.read_text()
+
+
+@pytest.mark.only_on("npu")
+def test_the_chain_inside_a_tree_is_the_fp32_drafters(engine):
+    """The margin allows for the NPU's 8-bit weights. A GPU's 4 bits would hide a wrong length."""
+    asks, choices = [hot(4, 24), hot(6, 24)], partial(trees.scripted_choices, (20, 15))
+    with patch.object(checks, "TIE_MARGIN", 0.15):
+        run = trees.check(engine, asks, choices, lean.head_only, judge_nodes=False)
+    assert run.notes["side_paths"]
 
 
 def test_sizes_and_depths_change_within_requests(engine):
