@@ -1,5 +1,6 @@
 """vLLM's `draft_model`, where attention needs exact lengths on the host."""
 
+import re
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -41,6 +42,10 @@ def test_drafts_from_graphs_as_the_batch_changes(engine):
     run = engine.check(asks, replays_counted, conditions.lagging_device)
     assert run.acceptance > 0.3
     assert run.notes["replays"] >= sum(step.steady for step in run.steps) > 0
+
+
+def test_the_table_lists_the_drafters_graphs(engine):
+    assert re.search(r"draft_prefill +FULL.*\n.*draft_decode +FULL", engine.log.read_text())
 
 
 def test_the_eager_drafter_agrees(engine):

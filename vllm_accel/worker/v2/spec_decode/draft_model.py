@@ -14,12 +14,12 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from vllm_accel.backends.base import Lengths
-from vllm_accel.compilation.manager import GraphContext
+from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 
 
 class DraftModelOnHostLengths(StandaloneARSpeculator):
-    """It does not implement `Drafter`, so its engine has no round graph."""
+    """It does not implement `Drafter`, so its engine has no fast path."""
 
     prefill_cudagraph_manager: EaglePrefillGraphManager
     decode_cudagraph_manager: EagleDecodeGraphManager
@@ -46,6 +46,10 @@ class DraftModelOnHostLengths(StandaloneARSpeculator):
         self.decode_cudagraph_manager = EagleDecodeGraphManager(
             self.decode_cudagraph_manager, mode, self._context, self.supports_decode_metadata_update
         )
+
+    def graph_managers(self) -> list[RoleGraphManager]:
+        decodes = self.num_speculative_steps > 1
+        return [self.prefill_cudagraph_manager] + [self.decode_cudagraph_manager] * decodes
 
     def capture(self) -> None:
         self._context.stream = self._target_context.stream
