@@ -172,3 +172,7 @@ def test_vllm_has_the_parameters_we_rely_on(ours, method):
     expected = OVERRIDES[ours][method].split()
     parameters = inspect.signature(getattr(stock_base(ours), method)).parameters
     assert [name for name in parameters if name != "self"][: len(expected)] == expected
+
+
+def test_our_scheduler_takes_every_argument_of_vllms():
+    assert inspect.signature(TreeScheduler) == inspect.signature(stock_base(TreeScheduler))

@@ -1,4 +1,4 @@
-"""The round graph takes the place of most of vLLM's step, so it must know all that a step calls.
+"""The fast path takes the place of most of vLLM's step, so it must know all that a step calls.
 
 When this fails, vLLM has gained or lost per-step work. Do that work in the round, or keep the
 feature off the fast path in `round/support.py`, and then list the call here.

@@ -136,14 +136,14 @@ class DeviceBackend(ABC):
 
     @abstractmethod
     def round_attention_builders(self) -> tuple[type, ...]:
-        """The attention metadata builders that the round graph can drive.
+        """The attention metadata builders that the fast path can drive.
 
         For a uniform decode batch, such a builder's `build` depends on the host for
         nothing but the batch's shape, and never waits for the device.
         """
 
     def can_capture_metadata(self, builder: object) -> bool:
-        """Whether the round graph can drive this builder, as it is configured."""
+        """Whether the fast path can drive this builder, as it is configured."""
         return type(builder) in self.round_attention_builders()
 
     @abstractmethod

@@ -7,9 +7,13 @@ import time
 from collections import Counter
 from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.multimodal import MULTIMODAL_REGISTRY, MultiModalRegistry
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_accel.compat import engine_core as engine_core_compat
 from vllm_accel.config.options import (
@@ -30,7 +34,7 @@ TREE_LOOKAHEAD = MAX_TREE_NODES + 1
 
 
 def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
-    """For the first step, and for good on an engine that has no round graph to time."""
+    """For the first step, and for good on an engine that has no fast path to time."""
     return {
         depth: [(MAX_VERIFIED_TOKENS // (depth + 1) if depth else max_requests, NO_TIME)]
         for depth in depths
@@ -42,8 +46,30 @@ class TreeScheduler(SaltScheduler):
 
     num_lookahead_tokens: int
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        kv_cache_config: KVCacheConfig,
+        structured_output_manager: StructuredOutputManager,
+        block_size: int,
+        hash_block_size: int | None = None,
+        mm_registry: MultiModalRegistry = MULTIMODAL_REGISTRY,
+        include_finished_set: bool = False,
+        collect_stats: bool = False,
+    ) -> None:
+        super().__init__(
+            vllm_config,
+            kv_cache_config,
+            structured_output_manager,
+            block_size,
+            hash_block_size,
+            mm_registry,
+            include_finished_set,
+            collect_stats,
+        )
+        self._init_drafting()
+
+    def _init_drafting(self) -> None:
         self._chain_lookahead = self.num_lookahead_tokens
         self.tree_nodes = SpeculationOptions.of(self.vllm_config).tree_nodes or 0
         self.max_tree_requests = MAX_VERIFIED_TOKENS // (self.tree_nodes + 1)
@@ -80,8 +106,8 @@ class DepthLookup:
 
 
 class AutoDepthScheduler(TreeScheduler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _init_drafting(self) -> None:
+        super()._init_drafting()
         depths = draft_depths(self.vllm_config)
         costs = unmeasured_costs(depths, self.scheduler_config.max_num_seqs)
         self.depth_policy = DepthPolicy(depths[-1], costs)

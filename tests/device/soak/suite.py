@@ -230,7 +230,7 @@ class Soak:
         reached = {name: server.metric(f"vllm:{name}_total") for name in counted}
         reached |= {f"depth {d}": report["depths"].get(str(d)) for d in (0, server.limits.ceiling)}
         reached |= {f"{s} drafts": n["drafts"] for s, n in report["draft_sources"].items()}
-        reached["round graphs"] = report["steps"].get("round")
+        reached["the fast path"] = report["steps"].get("round")
         reached |= {f"trees of {n}": report["trees"].get(str(n)) for n in server.tree_sizes}
         del report["round_costs"]
         note(server, f"{reached}\n{report}")

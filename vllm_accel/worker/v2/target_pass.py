@@ -1,4 +1,4 @@
-"""What the round graph needs from the target model."""
+"""What the fast path needs from the target model."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol

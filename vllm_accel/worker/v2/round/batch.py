@@ -1,4 +1,4 @@
-"""Decides whether a step fits the round graph, and in which shape. It changes nothing."""
+"""Decides whether a step can take the fast path, and in which shape. It changes nothing."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

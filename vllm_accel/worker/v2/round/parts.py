@@ -1,4 +1,4 @@
-"""The parts of the model runner that the round graph works with."""
+"""The parts of the model runner that the fast path works with."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

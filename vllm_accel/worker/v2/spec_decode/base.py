@@ -1,4 +1,4 @@
-"""What the model runner and the round graph need from a drafter."""
+"""What the model runner and the fast path need from a drafter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class VerifiedBatch:
 def propose_without_graphs(
     propose: Callable[..., torch.Tensor], verified: VerifiedBatch, depth: int
 ) -> torch.Tensor:
-    """Call the `propose` of one of vLLM's speculators so that a round graph can capture it."""
+    """Call the `propose` of one of vLLM's speculators so that the fast path can capture it."""
     return propose(
         *(verified.batch, verified.attn_metadata, verified.slot_mappings),
         *(verified.hidden_states, verified.aux_hidden_states),
@@ -53,7 +53,7 @@ def propose_without_graphs(
 
 @runtime_checkable
 class Drafter(Protocol):
-    """A speculator of vLLM's that can also draft inside a round graph."""
+    """A speculator of vLLM's that can also draft on the fast path."""
 
     # Set by the runner. The drafter calls `revise` on its finished drafts, on both paths.
     lookup: Lookup | None
@@ -61,7 +61,7 @@ class Drafter(Protocol):
     draft_logits: DraftLogitsCache | None
 
     def graph_managers(self) -> list[RoleGraphManager]:
-        """The managers that serve steps outside the round graph, for the start-up table."""
+        """The managers that serve steps off the fast path, for the start-up table."""
 
     def attention_groups(self) -> list[list[AttentionGroup]]: ...
 
@@ -71,7 +71,7 @@ class Drafter(Protocol):
         """Why `draft` cannot be captured in this engine, if it cannot."""
 
     def padded_rows(self, num_reqs: int) -> int | None:
-        """The rows of its later passes outside the round graph, which data-parallel ranks match."""
+        """The rows of its later passes off the fast path, which data-parallel ranks match."""
 
     def draft(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
         """Drafts [rows, k], of which `depth` are in use, from work that a graph can capture."""

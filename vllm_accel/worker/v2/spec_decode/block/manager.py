@@ -1,4 +1,4 @@
-"""The graphs of a block drafter's pass, for steps outside the round graph."""
+"""The graphs of a block drafter's pass, for steps off the fast path."""
 
 from collections.abc import Iterable
 
