@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.device.kit import scenarios
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
