@@ -113,7 +113,7 @@ lowering: setup
 	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched
 
 test-extended: setup no-launches
-	$(RECORD) $(SIMULATE_TWO) $(PYTEST) -m extended --device simulator $(SIDE_BY_SIDE) -n 2 \
+	$(RECORD) $(SIMULATE_TWO) $(PYTEST) tests -m extended --device simulator $(SIDE_BY_SIDE) -n 2 \
 		--ignore=tests/cuda
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda -m extended
 	$(MAKE) lowering
@@ -123,7 +123,7 @@ JOBS_cuda := auto
 JOBS_npu := 0
 JOBS_simulator := 2
 JOBS ?= $(JOBS_$(DEVICE))
-SIDE_BY_SIDE := --dist loadfile --no-loadscope-reorder --engine-logs build/engine-logs
+SIDE_BY_SIDE := --dist loadfile --no-loadscope-reorder --engine-logs=build/engine-logs
 
 test-device: .venv/.ready
 	$(if $(JOBS_$(DEVICE)),,$(error Give DEVICE=cuda, DEVICE=npu or DEVICE=simulator))
@@ -131,5 +131,5 @@ test-device: .venv/.ready
 		tests/device --device $(DEVICE) $(SIDE_BY_SIDE) -n $(JOBS) --maxprocesses 13
 # An engine that sizes its own cache needs the whole card.
 ifeq ($(DEVICE),cuda)
-	$(PYTEST) tests/device/test_default_start.py --device cuda --engine-logs build/engine-logs
+	$(PYTEST) tests/device/test_default_start.py --device cuda --engine-logs=build/engine-logs
 endif
