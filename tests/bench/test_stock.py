@@ -60,7 +60,9 @@ def test_tuned_stock_has_a_graph_for_each_load(sides, suite):
 
 
 def test_stock_keeps_its_prefill_graphs_on_the_pair(sides):
-    assert {side["graph_tokens"] for name, side in sides.items() if "pair" in name} == {512, 2048}
+    """Tuned stock's reach the most that its one request can hold."""
+    reach = {name: side["graph_tokens"] for name, side in sides.items() if "pair" in name}
+    assert reach == {"pair/stock-default": 512, "pair/stock-plain": 1024, "pair/stock-k7": 1024}
 
 
 @pytest.mark.parametrize("suite", ["llama-8b", "qwen3.5-9b"])
