@@ -1,10 +1,12 @@
 """The lean drafter for DeepSeek's MTP, which has a plain `eh_proj` and a norm in its LM head."""
 
+import copy
 from unittest.mock import patch
 
 import pytest
+import torch
 
-from tests.device.kit import checks, latent, lean, scenarios
+from tests.device.kit import latent, lean, scenarios
 from tests.device.kit.engine import Engine, Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
@@ -26,9 +28,14 @@ class ENGINE(Engine):
 
 
 @pytest.fixture(autouse=True)
-def rounding(engine):
-    """The reference has the original weights."""
-    with patch.object(checks, "TIE_MARGIN", 1.0 if engine.device.kind == "cuda" else 0.15):
+def rounded_reference(engine):
+    drafter, device = copy.deepcopy(engine.models.drafter), engine.device
+    projection = lean.rounded(drafter.projection(), device, bits=8)
+    drafter.mix.weight.data = projection[:, drafter.width :]
+    for name, layer in (*drafter.layer.named_modules(), ("head", drafter.head)):
+        if isinstance(layer, torch.nn.Linear) and "kv_b_proj" not in name:
+            layer.weight.data = lean.rounded(layer.weight, device)
+    with patch.object(engine.models, "drafter", drafter):
         yield
 
 
