@@ -60,7 +60,7 @@ def test_tuned_stock_has_a_graph_for_each_load(sides, suite):
 
 
 def test_stock_keeps_its_prefill_graphs_on_the_pair(sides):
-    """Tuned stock's reach the most that its one request can hold."""
+    """Tuned stock has graphs up to the longest prompt that this suite's one request can have."""
     reach = {name: side["graph_tokens"] for name, side in sides.items() if "pair" in name}
     assert reach == {"pair/stock-default": 512, "pair/stock-plain": 1024, "pair/stock-k7": 1024}
 
