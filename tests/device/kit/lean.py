@@ -64,8 +64,9 @@ def reloaded(host):
 def rounded(weight, device, bits=4, shards=1):
     """`weight` as the lean drafter keeps it. The NPU has 8 bits, and a scale for a shard's row."""
     bits, group = (8, weight.shape[1] // shards) if device.kind == "npu" else (bits, 128)
-    codes, scales = round_weight(weight.bfloat16(), bits, group)
-    return codes * scales.float().repeat_interleave(group, 1)
+    whole_groups = torch.nn.functional.pad(weight, (0, -weight.shape[1] % group))
+    codes, scales = round_weight(whole_groups.bfloat16(), bits, group)
+    return (codes * scales.float().repeat_interleave(group, 1))[:, : weight.shape[1]]
 
 
 def two_stage_scores(exact, approx, blocks, own, margin):
