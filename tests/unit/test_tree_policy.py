@@ -34,6 +34,17 @@ def test_a_tree_that_costs_more_than_it_gains_is_not_taken():
     assert policy.choose(Load(1, 256), trees=True) <= 7
 
 
+@pytest.mark.parametrize(("cost", "tried"), [(1.05, True), (1.2, False)])
+def test_lookup_alone_tries_only_a_tree_that_is_nearly_free(cost, tried):
+    def policy():
+        return settled_policy(lambda requests, nodes: cost * pad_round(requests, 7))
+
+    with_drafter, lookup_alone = policy(), policy()
+    lookup_alone.observe_trials([1] * 7, [1] * 7, steps=1)
+    assert with_drafter.choose(Load(1, 256), trees=True) > 7
+    assert (lookup_alone.choose(Load(1, 256), trees=True) > 7) == tried
+
+
 def test_no_tree_is_tried_where_nothing_is_accepted():
     policy = settled_policy(lambda requests, nodes: 1.1 * pad_round(requests, 0))
     for _ in range(50):

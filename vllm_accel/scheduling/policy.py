@@ -9,7 +9,7 @@ from math import sqrt
 from vllm_accel.scheduling.acceptance import HALF_LIFE_STEPS, Acceptance
 from vllm_accel.scheduling.costs import CostModel, CostTable, Load
 from vllm_accel.scheduling.prompts import PromptRate
-from vllm_accel.scheduling.trees import TreeGain
+from vllm_accel.scheduling.trees import LOOKUP_FIRST_GUESS, TreeGain
 
 # Another depth must promise this much more, and more again while acceptance is uncertain.
 MARGIN, UNCERTAINTY = 0.01, 0.15
@@ -63,6 +63,7 @@ class DepthPolicy:
     def observe_trials(self, tried: Sequence[int], accepted: Sequence[int], steps: int) -> None:
         """Add what the deepest drafts would have gained in these steps, verified or not."""
         self.has_trials = True
+        self.tree_gain.first_guess = LOOKUP_FIRST_GUESS  # Only lookup alone has trials.
         half_life = HALF_LIFE_STEPS if self.depth else IDLE_HALF_LIFE_STEPS
         self.acceptance.add_trials(tried, accepted, steps / half_life)
 

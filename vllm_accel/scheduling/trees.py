@@ -5,6 +5,8 @@ from math import log2
 # A tree of four times the chain's tokens yields this much more, until rounds show otherwise.
 # That guess counts as a few rounds' tokens and never fades, so trees get tried again.
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.25, 40.0
+# Lookup alone has branches only where the text has several matches, so its trees gain less.
+LOOKUP_FIRST_GUESS = 0.1
 HALF_LIFE_STEPS = 2048
 # Published and measured gains grow with the doublings of the size to about this power.
 _POWER = 0.75
@@ -15,6 +17,7 @@ MOST_GAIN_PER_ACCEPTED_DRAFT = 2.0
 class TreeGain:
     def __init__(self, depth: int) -> None:
         self._depth = depth
+        self.first_guess = FIRST_GUESS
         self._gained = self._weight = 0.0
 
     def observe(self, nodes: int, tokens: int, chain_tokens: int) -> None:
@@ -28,7 +31,7 @@ class TreeGain:
         self._gained, self._weight = self._gained * factor, self._weight * factor
 
     def ratio(self, nodes: int) -> float:
-        gain = (self._gained + FIRST_GUESS * FIRST_GUESS_WEIGHT) / (
+        gain = (self._gained + self.first_guess * FIRST_GUESS_WEIGHT) / (
             self._weight + FIRST_GUESS_WEIGHT
         )
         return 1 + gain * self._size(nodes)
