@@ -88,9 +88,10 @@ def test_each_flag_that_builds_with_none_builds_without(build, posed, qwen):
     ("flags", "ceiling", "said"),
     [
         (["--max-num-seqs=64"], 5, "7 recurrent states of 49 MiB in place of 2"),
-        ([], 1, "3 recurrent states"),
-        (["--no-enable-prefix-caching"], 2, "3 recurrent states of 49 MiB in place of 1"),
-        (["--gpu-memory-utilization=0.8"], 1, "about 217 requests"),
+        ([], 3, "5 recurrent states"),
+        (["--no-enable-prefix-caching"], 4, "5 recurrent states of 49 MiB in place of 1"),
+        (["--gpu-memory-utilization=0.8"], 2, "about 170 requests"),
+        (["--gpu-memory-utilization=0.65"], 1, "3 recurrent states"),
         (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 2, "about 64 requests"),
         (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "ceiling 4"),
     ],
@@ -142,7 +143,9 @@ def test_a_sharded_checkpoint_in_the_hubs_cache_gets_the_default_offline(build, 
     assert built.method == "mtp", built.error or built.log
 
 
-@pytest.mark.parametrize(("cache", "ceiling", "served"), [(20.95, 0, 154), (18.0, 1, 84)])
+@pytest.mark.parametrize(
+    ("cache", "ceiling", "served"), [(20.95, 0, 154), (18.0, 1, 84), (51.0, 3, 165)]
+)
 def test_the_estimate_is_near_what_a_full_server_held(build, qwen, cache, ceiling, served):
     """`served` is the mean requests in a step of the 9B on an H200, with this many GiB of cache."""
     built = build(qwen, f"--kv-cache-memory-bytes={int(cache * GIB)}", method="auto")
