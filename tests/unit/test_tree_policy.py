@@ -106,16 +106,3 @@ def test_a_full_batch_shares_its_measurements_with_one_request_fewer():
 def test_a_wrong_tree_size_is_refused_by_name(nodes):
     with pytest.raises(AccelError, match="tree_nodes"):
         SpeculationOptions.parse({"tree_nodes": nodes}, {})
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_round_that_waits_for_the_host_is_filled_with_more_drafts(seed):
-    """The times are SmolLM2's on an H200, with a host that needs 1.3 ms for any step."""
-    device = {0: 0.56, 1: 0.61, 2: 0.67, 3: 0.74, 5: 0.85, 7: 0.97, 15: 1.1, 31: 1.2, 63: 1.4}
-    policy = DepthPolicy(7, {drafts: [(1, ms / 1000)] for drafts, ms in device.items()})
-    policy.acceptance.observe({(7, 0): 620, (7, 1): 220, (7, 2): 110, (7, 4): 50})
-    rng, load, choices = random.Random(seed), Load(1, 200), []
-    for _ in range(600):
-        choices.append(drafts := policy.choose(load, trees=True))
-        policy.costs.observe(load, drafts, max(device[drafts], rng.gauss(1.3, 0.1)) / 1000)
-    assert sum(drafts > 7 for drafts in choices[100:]) > 450

@@ -26,6 +26,11 @@ STALE_TABLE_RATIO = 0.9
 # A round that the device ends sooner than this may be waiting for the host. Its remainder is then
 # idle time, which a deeper round would fill, and it is as noisy as the host is.
 SHORT_ROUND, SHORT_ROUND_WINDOW = 3e-3, 15
+# A host is often slow for a whole window, so a short round's cost rises only this share of the
+# way to each new measurement. It falls at once, since noise only adds time.
+SHORT_ROUND_RISE = 0.15
+# A sound table can be 15% above short rounds, and live rounds alone are too noisy to replace it.
+SHORT_STALE_TABLE_RATIO = 0.75
 # Stands for a round that the table knows nothing of. Live rounds then supply the whole cost.
 NO_TIME = 1e-6
 
@@ -130,10 +135,10 @@ class CostModel:
         if measured := short & cell.remainders.keys():
             for depth in short - measured:
                 nearest = min((abs(other - depth), other) for other in measured)[1]
-                if depth > nearest:
-                    seconds[depth] = max(bases[depth], seconds[nearest])
+                same_host_work = seconds[nearest] - bases[nearest] + bases[depth]
+                if depth > nearest:  # The table may be too high, and then is so here too.
+                    seconds[depth] = max(min(bases[depth], same_host_work), seconds[nearest])
                 else:  # Little of the host's work follows the depth, except a grammar's masks.
-                    same_host_work = seconds[nearest] - bases[nearest] + bases[depth]
                     seconds[depth] = (seconds[depth] + same_host_work) / 2
         return {depth: max(time, NO_TIME) for depth, time in seconds.items()}
 
@@ -155,12 +160,16 @@ class CostModel:
         if cell.window_depth != depth:
             cell.window_depth, cell.window = depth, []
         cell.window.append((seconds - base) / load.requests)
-        if len(cell.window) < (SHORT_ROUND_WINDOW if _is_short(base) else WINDOW):
+        short = _is_short(base)
+        if len(cell.window) < (SHORT_ROUND_WINDOW if short else WINDOW):
             return
         remainder, cell.window = median(cell.window), []
-        if base + remainder * load.requests < STALE_TABLE_RATIO * base:
+        stale_ratio = SHORT_STALE_TABLE_RATIO if short else STALE_TABLE_RATIO
+        if base + remainder * load.requests < stale_ratio * base:
             cell = self._cells[load.cell] = _Cell(uses_table=False)
             remainder += base / load.requests
+        elif short and (known := cell.remainders.get(depth, remainder)) < remainder:
+            remainder = known + SHORT_ROUND_RISE * (remainder - known)
         cell.add(depth, remainder)
 
     def _base(self, cell: _Cell, requests: int, depth: int) -> float | None:

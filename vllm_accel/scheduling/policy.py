@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from math import sqrt
 
 from vllm_accel.scheduling.acceptance import HALF_LIFE_STEPS, Acceptance
-from vllm_accel.scheduling.costs import CostModel, CostTable, Load
+from vllm_accel.scheduling.costs import SHORT_ROUND, CostModel, CostTable, Load
 from vllm_accel.scheduling.prompts import PromptRate
 from vllm_accel.scheduling.trees import LOOKUP_FIRST_GUESS, TreeGain
 
@@ -15,6 +15,8 @@ from vllm_accel.scheduling.trees import LOOKUP_FIRST_GUESS, TreeGain
 MARGIN, UNCERTAINTY = 0.01, 0.15
 # A depth is kept for this many steps, enough to measure it, unless it is clearly wrong.
 DWELL_STEPS, CLEAR_GAIN = 12, 0.15
+# A short round's time is uncertain by about this much, so a tree must gain more to replace it.
+SHORT_TREE_MARGIN = 0.1
 # A small model's steps wait for the host, so the rates are not worked out in every one.
 RATES_STEPS = 4
 # Depth 0 learns nothing about acceptance, so now and then this many requests draft once.
@@ -77,6 +79,8 @@ class DepthPolicy:
                 continue
             if depth > chain:  # A step with a prompt verifies the chain, and drafts no tree.
                 tokens += self.tree_gain.more_tokens(depth, tokens) * (1 - share) ** 2
+                if seconds < SHORT_ROUND:
+                    tokens /= 1 + SHORT_TREE_MARGIN
             saved = share * self.costs.saved_beside_a_prompt(load.requests, chain)
             rates[depth] = tokens / max(seconds - saved, seconds / 4)
         return rates
