@@ -15,7 +15,7 @@ from vllm_accel.config.weights import Weights
 
 MIB, GIB = 2**20, 2**30
 # With this many requests, drafts make up for any more that would fit without them. A full
-# Qwen3.5-9B server on an H200 was as fast with 170 that drafted as with 480 that did not.
+# Qwen3.5-9B server on an H200 was as fast with 165 that drafted as with 490 that did not.
 SATURATING_REQUESTS = 160
 # One draft makes up for some of the requests that it displaces. With 55% of them left, and 80% of
 # the drafts accepted, a full Qwen3.5-9B server on an H200 lost 5% of its throughput.
