@@ -8,13 +8,13 @@ from tests.ascend.test_lowering import assert_all_lower, recording
 
 
 def test_the_lean_kernels_lower(device):
-    from vllm_accel.worker.v2.spec_decode.lean.advance import advance
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import (
+    from vllm_accel.drafters.lean.advance import advance
+    from vllm_accel.drafters.lean.kernels import (
         BLOCK,
         argmax_candidates,
         top_candidates,
     )
-    from vllm_accel.worker.v2.spec_decode.lean.request_vocab import RequestVocab
+    from vllm_accel.drafters.lean.request_vocab import RequestVocab
 
     def zeros(*shape, dtype=torch.int32):
         return torch.zeros(shape, dtype=dtype, device=device)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.ascend.test_lowering import assert_all_lower, recording
-from vllm_accel.worker.v2.tree import kernels
-from vllm_accel.worker.v2.tree.storage import TreeStorage
+from vllm_accel.drafters.tree import kernels
+from vllm_accel.drafters.tree.storage import TreeStorage
 
 
 def select(kernel, device, depth, half, *others):

@@ -19,8 +19,8 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eag
 
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import RoleGraphManager
+from vllm_accel.round.sampling import NUM_BUILT_IN_PROCESSORS
 from vllm_accel.worker.v2 import managers
-from vllm_accel.worker.v2.sampling import NUM_BUILT_IN_PROCESSORS
 from vllm_accel.worker.v2.spec_decode import prompt_steps
 from vllm_accel.worker.v2.spec_decode.graph_modes import choose_graph_modes
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator

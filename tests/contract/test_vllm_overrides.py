@@ -6,22 +6,22 @@ import pytest
 
 from vllm_accel.backends.npu.communicator import NpuCommunicator
 from vllm_accel.compilation.manager import RoleGraphManager
+from vllm_accel.drafters.lean.layers import LeanLinearMethod
 from vllm_accel.platform.base import AccelPlatform
+from vllm_accel.round.capture import StageGraphManager
+from vllm_accel.round.matching import MatchingSampler
+from vllm_accel.round.output import RoundOutput
 from vllm_accel.scheduling.salts import SaltScheduler
 from vllm_accel.scheduling.scheduler import AutoDepthScheduler, TreeScheduler
 from vllm_accel.scheduling.short_prompts import ShortPromptScheduler
 from vllm_accel.worker.v2.managers import TargetGraphManager
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
-from vllm_accel.worker.v2.round.capture import StageGraphManager
-from vllm_accel.worker.v2.round.output import RoundOutput
 from vllm_accel.worker.v2.spec_decode.block.speculator import (
     AccelDFlashSpeculator,
     AccelDSparkSpeculator,
 )
 from vllm_accel.worker.v2.spec_decode.draft_model import DraftModelOnHostLengths
-from vllm_accel.worker.v2.spec_decode.lean.layers import LeanLinearMethod
-from vllm_accel.worker.v2.spec_decode.lookup.speculator import LookupSpeculator
-from vllm_accel.worker.v2.spec_decode.matching import MatchingSampler
+from vllm_accel.worker.v2.spec_decode.lookup import LookupSpeculator
 from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
 from vllm_accel.worker.v2.worker import AccelWorker
 

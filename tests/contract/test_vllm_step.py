@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 
-from vllm_accel.worker.v2.round.batch import changes_requests
+from vllm_accel.round.batch import changes_requests
 
 CALLS = {
     "vLLM still makes these, before it returns for want of tokens": """

@@ -58,9 +58,9 @@ from tests.device.kit.models import Models
 from tests.device.kit.targets import Recipe
 from vllm_accel.backends import timing
 from vllm_accel.simulator import triton_interpreter
+from vllm_accel.target import dense_model, shapes
+from vllm_accel.target.target import FusedTarget
 from vllm_accel.worker.v2 import model_runner
-from vllm_accel.worker.v2.fused_target import dense_model, shapes
-from vllm_accel.worker.v2.fused_target.target import FusedTarget
 
 
 @contextlib.contextmanager

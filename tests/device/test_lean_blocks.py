@@ -27,8 +27,9 @@ def test_each_draft_of_a_chain_follows_from_the_last(
     where, matmul, heads, rows, ranks, monkeypatch
 ):
     """Half of each chosen token's logit comes from the hidden state, and half from the bias."""
-    from vllm_accel.worker.v2.spec_decode.block import kernels, lean
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
+    from vllm_accel.drafters.lean import block as lean
+    from vllm_accel.drafters.lean import block_kernels as kernels
+    from vllm_accel.drafters.lean.kernels import argmax_candidates
 
     monkeypatch.setattr(lean, "BLOCK", 128)
     weight, projection, tokens = (
@@ -86,7 +87,7 @@ def test_a_shared_heads_norm_is_applied_if_the_model_applies_it(where, matmul, h
 
 
 def test_torchs_own_input_projection_is_quantised_and_follows_its_weight(where, matmul):
-    from vllm_accel.worker.v2.spec_decode.lean.layers import quantise_layers, refresh_layers
+    from vllm_accel.drafters.lean.layers import quantise_layers, refresh_layers
 
     drafter = nn.ModuleDict({name: nn.Linear(WIDTH, 128, False) for name in ("eh_proj", "other")})
     drafter.to(where, torch.bfloat16)

@@ -38,8 +38,8 @@ def matmul(where):
 @pytest.fixture
 def heads(where, monkeypatch):
     """The module, with a tiny vocabulary counting as large: a core of 300 in three blocks."""
-    from vllm_accel.worker.v2.spec_decode.lean import kernels
-    from vllm_accel.worker.v2.spec_decode.lean import lm_head as head
+    from vllm_accel.drafters.lean import kernels
+    from vllm_accel.drafters.lean import lm_head as head
 
     monkeypatch.setattr(head, "MIN_FREQUENT_VOCAB", 300)
     monkeypatch.setattr(kernels, "BLOCK", 128)
@@ -129,7 +129,7 @@ def linear(where, dtype=torch.bfloat16, bias=False):
 
 
 def test_which_layers_are_quantised_and_that_they_follow_their_weights(where, matmul):
-    from vllm_accel.worker.v2.spec_decode.lean.layers import quantise_layers, refresh_layers
+    from vllm_accel.drafters.lean.layers import quantise_layers, refresh_layers
 
     target = nn.ModuleDict({"module": linear(where), "weight": linear(where)})
     drafter = nn.ModuleDict(
@@ -157,7 +157,7 @@ def test_which_layers_are_quantised_and_that_they_follow_their_weights(where, ma
 
 
 def test_a_quantised_drafter_is_left_alone(where, matmul):
-    from vllm_accel.worker.v2.spec_decode.lean.layers import quantise_layers
+    from vllm_accel.drafters.lean.layers import quantise_layers
 
     drafter = nn.ModuleDict({"spared": linear(where), "quantised": linear(where)})
     drafter["quantised"].quant_method = object()
@@ -238,7 +238,7 @@ def test_the_sampling_head_gives_every_logit(where, matmul, heads, rows, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("rows", [VOCAB_SIZE, 800, 300])
 def test_the_greedy_head_finds_any_active_token_and_no_other(where, matmul, heads, rows, ranks):
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
+    from vllm_accel.drafters.lean.kernels import argmax_candidates
 
     weight, tokens = normal(where, rows, WIDTH), some_tokens(rows)
     token_of = list(range(rows)) if tokens is None else tokens.tolist()
@@ -265,7 +265,7 @@ def test_the_greedy_head_finds_any_active_token_and_no_other(where, matmul, head
 
 def test_exact_scores_decide_between_blocks(where, matmul, heads):
     """Neighbours in rank that differ by less than rounding does."""
-    from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
+    from vllm_accel.drafters.lean.kernels import argmax_candidates
 
     weight = normal(where, 256, WIDTH)
     weight[1::2] = weight[::2] + normal(where, 128, WIDTH) / 50
@@ -278,7 +278,7 @@ def test_exact_scores_decide_between_blocks(where, matmul, heads):
 
 
 def test_own_tokens_are_a_ring_of_distinct_rare_tokens(where, monkeypatch):
-    from vllm_accel.worker.v2.spec_decode.lean import request_vocab
+    from vllm_accel.drafters.lean import request_vocab
 
     monkeypatch.setattr(request_vocab, "CAPACITY", 8)
     rng, own, rare = random.Random(0), request_vocab.RequestVocab(3, 40, where), np.arange(15, 35)
@@ -316,7 +316,7 @@ def test_advance_writes_what_vllms_kernels_write(where):
     from vllm.v1.worker.gpu.input_batch import InputBuffers
     from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import update_draft_inputs
 
-    from vllm_accel.worker.v2.spec_decode.lean.advance import advance
+    from vllm_accel.drafters.lean.advance import advance
 
     def tensor(values, dtype=torch.int64):
         return torch.tensor(values, dtype=dtype, device=where)

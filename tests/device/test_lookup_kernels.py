@@ -30,8 +30,8 @@ class Rig:
     def __init__(self, where, slots, width, k, vocab_size=VOCAB_SIZE, sampled_drafts=False):
         from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
-        from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
-        from vllm_accel.worker.v2.spec_decode.lookup.inputs import History
+        from vllm_accel.drafters.lookup.drafter import Lookup
+        from vllm_accel.drafters.lookup.inputs import History
 
         self.where, self.k = where, k
         self._tokens = torch.zeros(slots, width, dtype=torch.int32)
@@ -66,7 +66,7 @@ class Rig:
         self.history.lengths.copy_(self._lengths)
 
     def _step(self, rows, depth):
-        from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
+        from vllm_accel.drafters.lookup.inputs import Drafted
 
         self.upload()
         dtypes = (torch.int64, torch.int32, torch.int32, torch.int64)

@@ -12,7 +12,7 @@ PROMPT, REPLY = list(range(100, 110)), list(range(1, 81))
 
 @pytest.fixture
 def rig(where):  # noqa: F811
-    from vllm_accel.worker.v2.spec_decode.lookup.store import ReplyStore
+    from vllm_accel.drafters.lookup.store import ReplyStore
 
     rig = Rig(where, 2, 128, K, vocab_size=500)
     rig.lookup.store = ReplyStore(rig.history, capacity=256)

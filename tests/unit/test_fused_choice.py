@@ -4,7 +4,7 @@ import random
 from itertools import product
 
 from vllm_accel.backends.timing import REPLAYS_IN_A_ROUND, settled_times
-from vllm_accel.worker.v2.fused_target.shapes import group_shapes
+from vllm_accel.target.shapes import group_shapes
 
 
 def test_every_shape_follows_one_of_a_few_that_are_no_wider():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vllm_accel.worker.v2.host_lengths import HostLengths
+from vllm_accel.round.host_lengths import HostLengths
 
 SLOTS, K, MAX_LEN = 4, 3, 10_000
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from vllm_accel.backends import low_precision
 from vllm_accel.backends.low_precision import round_weight
-from vllm_accel.worker.v2.spec_decode.lean.frequent_vocab import rank_tokens
+from vllm_accel.drafters.lean.frequent_vocab import rank_tokens
 
 
 def restored(weight, bits, group):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_accel.config.options import SpeculationOptions
+from vllm_accel.drafters.lookup.drafter import build_lookup
 from vllm_accel.errors import AccelError
-from vllm_accel.worker.v2.spec_decode.lookup.drafter import build_lookup
 from vllm_accel.worker.v2.spec_decode.replacements import refuse_our_options
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_accel.worker.v2.round.verify import LOGITS_BUDGET_BYTES, split_rows
+from vllm_accel.round.verify import LOGITS_BUDGET_BYTES, split_rows
 
 
 @settings(derandomize=True, deadline=None)

@@ -20,7 +20,7 @@ _SUFFIX_DEPTH = 8  # vLLM's default
 
 class LookupConfig(SpeculatorConfig):
     base_method = "ngram"  # like that, it has no checkpoint
-    speculator_class = "vllm_accel.worker.v2.spec_decode.lookup.speculator.LookupSpeculator"
+    speculator_class = "vllm_accel.worker.v2.spec_decode.lookup.LookupSpeculator"
 
     @classmethod
     def default_model(cls, spec: "SpeculativeConfig") -> str:

@@ -25,7 +25,7 @@ both_paths = pytest.mark.parametrize(
 @contextmanager
 def small_lean_head(host):
     """At start-up: give the LM head several blocks, and leave a full batch to vLLM's own."""
-    from vllm_accel.worker.v2.spec_decode.block import lean as block_lean
+    from vllm_accel.drafters.lean import block as block_lean
     from vllm_accel.worker.v2.spec_decode.block import speculator
 
     build = block_lean.BlockHead.__init__

@@ -158,7 +158,7 @@ def few_streams(max_graphs, host):
 
 def small_logits_chunks(host):
     """At start-up: verify four requests at a time, as a wide batch over a real vocabulary is."""
-    return patch("vllm_accel.worker.v2.round.verify.LOGITS_BUDGET_BYTES", 1)
+    return patch("vllm_accel.round.verify.LOGITS_BUDGET_BYTES", 1)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 
 def fused_wherever_it_agrees(host):
     """Engines that start side by side disturb each other's timing, and no test may hang on it."""
-    from vllm_accel.worker.v2.fused_target.trial import Verdict
+    from vllm_accel.target.trial import Verdict
 
     return patch.object(Verdict, "wins", property(lambda verdict: verdict.agrees))
 

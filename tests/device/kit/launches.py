@@ -10,9 +10,9 @@ def _zeros(device, *shape, dtype=torch.int32):
 
 
 def launch_lookup_kernels(device):
-    from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
-    from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
-    from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
+    from vllm_accel.drafters.lookup.branches import Branches
+    from vllm_accel.drafters.lookup.drafter import Lookup
+    from vllm_accel.drafters.lookup.inputs import Drafted, History
 
     ints, longs = partial(_zeros, device), partial(_zeros, device, dtype=torch.int64)
     for k, branches in ((1, None), (7, Branches(ints(2, 8, 8), ints(2, 8)))):
@@ -25,7 +25,7 @@ def launch_lookup_kernels(device):
 
 
 def launch_block_kernels(device):
-    from vllm_accel.worker.v2.spec_decode.block import kernels
+    from vllm_accel.drafters.lean import block_kernels as kernels
 
     ints, halves = partial(_zeros, device), partial(_zeros, device, dtype=torch.bfloat16)
     base, markov = (

@@ -14,8 +14,8 @@ from vllm_accel.backends.low_precision import round_weight
 @contextmanager
 def large_vocabulary(host):
     """At start-up: treat the tiny vocabulary as a large one, with its frequent tokens in blocks."""
-    from vllm_accel.worker.v2.spec_decode.lean import kernels
-    from vllm_accel.worker.v2.spec_decode.lean import lm_head as head
+    from vllm_accel.drafters.lean import kernels
+    from vllm_accel.drafters.lean import lm_head as head
 
     choose = head.GreedyHead._choose_frequent_vocab
 
@@ -34,7 +34,7 @@ def large_vocabulary(host):
 
 def head_only(host):
     """Lookup stays in the graphs, but no span can reach its threshold."""
-    from vllm_accel.worker.v2.spec_decode.lookup.choice import THRESHOLD_OFFSET
+    from vllm_accel.drafters.lookup.choice import THRESHOLD_OFFSET
 
     lookup = host.runner.speculator.lookup
     add_request = lookup.add_request

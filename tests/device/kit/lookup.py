@@ -67,7 +67,7 @@ class Reference:
 @contextmanager
 def heads_kept(host):
     """At start-up: have every graph keep what the lookup was given."""
-    from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
+    from vllm_accel.drafters.lookup.drafter import Lookup
 
     revise = Lookup.revise
 

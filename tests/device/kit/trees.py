@@ -122,7 +122,7 @@ def missed_move(host):
 
 def small_lm_head_blocks(host):
     """At start-up: give the tiny vocabulary enough blocks for a node to have several children."""
-    from vllm_accel.worker.v2.spec_decode.lean import kernels
+    from vllm_accel.drafters.lean import kernels
 
     patch.object(kernels, "BLOCK", 128).start()
     return nullcontext()

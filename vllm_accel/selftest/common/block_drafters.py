@@ -2,9 +2,9 @@
 
 import torch
 
+from vllm_accel.drafters.lean.block_kernels import Term, advance_markov, block_candidates
 from vllm_accel.selftest.compare import case, expect_equal, normal
 from vllm_accel.selftest.registry import check
-from vllm_accel.worker.v2.spec_decode.block.kernels import Term, advance_markov, block_candidates
 
 _VOCAB, _WIDTH, _RANK = 3000, 576, 96
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from vllm_accel.round import kernels, processors
+from vllm_accel.round.buffers import FIRST_TOKEN, NUM_DRAFTED, NUM_REJECTED, NUM_SAMPLED
+from vllm_accel.round.matching import MatchingSampler
 from vllm_accel.selftest.compare import expect_close, expect_equal, ints, stand_in
 from vllm_accel.selftest.registry import check
-from vllm_accel.worker.v2.round import kernels, processors
-from vllm_accel.worker.v2.round.buffers import FIRST_TOKEN, NUM_DRAFTED, NUM_REJECTED, NUM_SAMPLED
-from vllm_accel.worker.v2.spec_decode.matching import MatchingSampler
 
 _FAST_PATH = "the fast path"
 _AVOID = """pass --compilation-config '{"cudagraph_mode": "PIECEWISE"}'"""

@@ -4,6 +4,9 @@ import numpy as np
 import torch
 
 from vllm_accel.backends.base import current_backend
+from vllm_accel.drafters.lean import kernels
+from vllm_accel.drafters.lean.advance import advance
+from vllm_accel.drafters.lean.request_vocab import RequestVocab
 from vllm_accel.selftest.compare import (
     DTYPES,
     case,
@@ -14,9 +17,6 @@ from vllm_accel.selftest.compare import (
     stand_in,
 )
 from vllm_accel.selftest.registry import Skipped, check
-from vllm_accel.worker.v2.spec_decode.lean import kernels
-from vllm_accel.worker.v2.spec_decode.lean.advance import advance
-from vllm_accel.worker.v2.spec_decode.lean.request_vocab import RequestVocab
 
 _LEAN, _AVOID = "the lean drafter", 'set "lean_drafter": false in --speculative-config'
 _WIDTH, _FREQUENT, _VOCAB = 576, 2 * kernels.BLOCK, 5000

@@ -2,15 +2,15 @@
 
 import torch
 
+from vllm_accel.drafters.lookup.branches import Branches, find_branches
+from vllm_accel.drafters.lookup.choice import Chooser
+from vllm_accel.drafters.lookup.copying import Copier
+from vllm_accel.drafters.lookup.inputs import Drafted, History
+from vllm_accel.drafters.lookup.proposals import set_one_hot
+from vllm_accel.drafters.lookup.search import new_keys, search
+from vllm_accel.drafters.lookup.store import ReplyStore
 from vllm_accel.selftest.compare import expect_equal, ints, stand_in
 from vllm_accel.selftest.registry import check
-from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches, find_branches
-from vllm_accel.worker.v2.spec_decode.lookup.choice import Chooser
-from vllm_accel.worker.v2.spec_decode.lookup.copying import Copier
-from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted, History
-from vllm_accel.worker.v2.spec_decode.lookup.proposals import set_one_hot
-from vllm_accel.worker.v2.spec_decode.lookup.search import new_keys, search
-from vllm_accel.worker.v2.spec_decode.lookup.store import ReplyStore
 
 _AVOID = 'set "lookup": false in --speculative-config'
 _VOCAB, _LENGTH, _K = 5000, 1500, 3

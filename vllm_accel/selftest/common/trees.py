@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from vllm_accel.drafters.tree import kernels
+from vllm_accel.drafters.tree.storage import NODES, PARENT, TOKEN, TreeStorage
+from vllm_accel.round.shape import RoundShape
+from vllm_accel.round.tree_verify import TreeVerifier
 from vllm_accel.selftest.compare import expect_equal, ints, normal, stand_in
 from vllm_accel.selftest.registry import check
-from vllm_accel.worker.v2.shape import RoundShape
-from vllm_accel.worker.v2.tree import kernels
-from vllm_accel.worker.v2.tree.storage import NODES, PARENT, TOKEN, TreeStorage
-from vllm_accel.worker.v2.tree.verify import TreeVerifier
 
 TREES, NO_TREES = "draft trees", 'set "tree_nodes": 0 in --speculative-config'
 _DEPTH, _HALF, _WIDTH = 2, 4, 2

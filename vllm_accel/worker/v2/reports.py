@@ -9,13 +9,13 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions
+from vllm_accel.drafters.lookup.drafter import Lookup
 from vllm_accel.observability import startup
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.coverage import CaptureCost, Coverage
 from vllm_accel.scheduling.costs import CostTable
-from vllm_accel.worker.v2.fused_target.target import FusedTarget
+from vllm_accel.target.target import FusedTarget
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager
-from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
 
 
 class GraphOwner(Protocol):

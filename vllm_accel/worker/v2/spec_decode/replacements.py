@@ -11,9 +11,9 @@ from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from vllm_accel.compilation.manager import GraphContext
 from vllm_accel.config.options import SWITCHES, SpeculationOptions
+from vllm_accel.drafters.base import Drafter
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.counters import StepCounters
-from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.spec_decode.block.speculator import (
     AccelDFlashSpeculator,
     AccelDSparkSpeculator,

@@ -23,24 +23,24 @@ from vllm.v1.worker.utils import AttentionGroup
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.config.options import SpeculationOptions
-from vllm_accel.observability.counters import StepCounters
-from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
-from vllm_accel.worker.v2.spec_decode import prompt_steps
-from vllm_accel.worker.v2.spec_decode.base import (
+from vllm_accel.drafters.base import (
     MultimodalInputs,
     VerifiedBatch,
     propose_without_graphs,
 )
-from vllm_accel.worker.v2.spec_decode.candidates import CandidateRecorder, top_pairs
+from vllm_accel.drafters.candidates import CandidateRecorder, top_pairs
+from vllm_accel.drafters.lean.advance import advance
+from vllm_accel.drafters.lean.drafter import LeanDrafter
+from vllm_accel.drafters.lean.kernels import argmax_candidates
+from vllm_accel.drafters.lean.lm_head import GreedyHead
+from vllm_accel.drafters.lookup.branches import Branches
+from vllm_accel.drafters.lookup.drafter import Lookup
+from vllm_accel.drafters.lookup.inputs import Drafted
+from vllm_accel.observability.counters import StepCounters
+from vllm_accel.observability.startup import note_downgrade
+from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
+from vllm_accel.worker.v2.spec_decode import prompt_steps
 from vllm_accel.worker.v2.spec_decode.graph_modes import choose_graph_modes
-from vllm_accel.worker.v2.spec_decode.lean.advance import advance
-from vllm_accel.worker.v2.spec_decode.lean.drafter import LeanDrafter
-from vllm_accel.worker.v2.spec_decode.lean.kernels import argmax_candidates
-from vllm_accel.worker.v2.spec_decode.lean.lm_head import GreedyHead
-from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
-from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
-from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 
 
 class AccelSpeculator(TargetDependentARSpeculator):

@@ -17,9 +17,9 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_accel.config.options import draft_depths
+from vllm_accel.drafters.base import Drafter
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
-from vllm_accel.worker.v2.spec_decode.base import Drafter
 from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 
 # vLLM's logprob kernel has one form for each power of two, up to this many columns.

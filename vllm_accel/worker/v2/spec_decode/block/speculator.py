@@ -22,19 +22,19 @@ from vllm_accel.backends.base import block_step
 from vllm_accel.compat.drafters import project_context_with_layers
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.config.options import SpeculationOptions, draft_depths
-from vllm_accel.observability.counters import StepCounters
-from vllm_accel.observability.startup import note_downgrade
-from vllm_accel.worker.v2.spec_decode.base import (
+from vllm_accel.drafters.base import (
     MultimodalInputs,
     VerifiedBatch,
     propose_without_graphs,
 )
-from vllm_accel.worker.v2.spec_decode.block.lean import MAX_DRAFTS, BlockHead, LeanBlockDrafter
+from vllm_accel.drafters.candidates import NUM_CANDIDATES, CandidateRecorder, top_pairs
+from vllm_accel.drafters.lean.block import MAX_DRAFTS, BlockHead, LeanBlockDrafter
+from vllm_accel.drafters.lookup.branches import Branches
+from vllm_accel.drafters.lookup.drafter import Lookup
+from vllm_accel.drafters.lookup.inputs import Drafted
+from vllm_accel.observability.counters import StepCounters
+from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.spec_decode.block.manager import BlockGraphManager
-from vllm_accel.worker.v2.spec_decode.candidates import NUM_CANDIDATES, CandidateRecorder, top_pairs
-from vllm_accel.worker.v2.spec_decode.lookup.branches import Branches
-from vllm_accel.worker.v2.spec_decode.lookup.drafter import Lookup
-from vllm_accel.worker.v2.spec_decode.lookup.inputs import Drafted
 
 
 def _with_index_minus_one(tensor: torch.Tensor) -> torch.Tensor:

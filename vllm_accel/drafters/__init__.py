@@ -1,0 +1,1 @@
+"""What proposes tokens: the lean drafter, lookup, and the growing of trees."""
