@@ -16,7 +16,7 @@ from vllm_accel.round.buffers import (
 
 
 @triton.jit(do_not_specialize=["query_len"])
-def _load_inputs_kernel(  # type: ignore[no-untyped-def]
+def _load_inputs_kernel(
     idx_mapping_ptr,  # [rows]
     num_drafts_ptr,  # [rows]
     num_computed_ptr,  # [max_num_reqs]
@@ -120,7 +120,7 @@ def load_inputs(
 
 
 @triton.jit(do_not_specialize=["query_len"])
-def _pack_output_kernel(  # type: ignore[no-untyped-def]
+def _pack_output_kernel(
     idx_mapping_ptr,  # [rows]
     draft_sampled_ptr,  # [rows * query_len]
     sampled_ptr,  # [rows, query_len]
@@ -183,7 +183,7 @@ def pack_output(sampled: torch.Tensor, counts: torch.Tensor, buffers: RoundBuffe
 
 
 @triton.jit(do_not_specialize=["depth"])
-def _store_drafts_kernel(  # type: ignore[no-untyped-def]
+def _store_drafts_kernel(
     idx_mapping_ptr,  # [rows]
     drafts_ptr,  # [rows, k]
     state_ptr,  # [max_num_reqs, k]

@@ -21,7 +21,7 @@ from vllm_accel.round.sampling import Sampling, level_of, top_p_sampler
 
 
 @triton.jit(do_not_specialize=["drafts_ptr", "pos_ptr", "idx_mapping_ptr", "width"])
-def _match_kernel(  # type: ignore[no-untyped-def]
+def _match_kernel(
     sampled_ptr,  # [rows, width]
     counts_ptr,  # [rows]
     drawn_ptr,  # [num_logits]

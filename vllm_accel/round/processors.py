@@ -17,7 +17,7 @@ _BLOCK = 2048
 
 
 @triton.jit
-def _unpack_bits(words_ptr, num_words, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _unpack_bits(words_ptr, num_words, BLOCK: tl.constexpr):
     """Whether the bit of each token in this program's block is set."""
     words = tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)
     packed = tl.load(words_ptr + words, mask=words < num_words, other=0)
@@ -25,7 +25,7 @@ def _unpack_bits(words_ptr, num_words, BLOCK: tl.constexpr):  # type: ignore[no-
 
 
 @triton.jit(do_not_specialize=["query_len"])
-def _grammar_kernel(  # type: ignore[no-untyped-def]
+def _grammar_kernel(
     logits_ptr,  # [tokens, vocab_size]
     logits_stride,
     first_mask_ptr,  # [rows], -1 without a grammar
@@ -48,7 +48,7 @@ def _grammar_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["query_len"])
-def _penalties_kernel(  # type: ignore[no-untyped-def]
+def _penalties_kernel(
     logits_ptr,  # [tokens, vocab_size] float32
     idx_mapping_ptr,  # [tokens], as are the next three
     depths_ptr,
@@ -87,7 +87,7 @@ def _penalties_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["query_len"])
-def _bad_words_kernel(  # type: ignore[no-untyped-def]
+def _bad_words_kernel(
     logits_ptr,  # [tokens, vocab_size] float32
     idx_mapping_ptr,  # [tokens], as are the next three
     depths_ptr,

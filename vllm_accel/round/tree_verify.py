@@ -18,7 +18,7 @@ from vllm_accel.round.shape import RoundShape
 
 
 @triton.jit(do_not_specialize=["query_len", "draft_depth"])
-def _walk_kernel(  # type: ignore[no-untyped-def]
+def _walk_kernel(
     sampled_ptr,  # [rows, draft_depth + 1]
     counts_ptr,  # [rows]
     path_tokens_ptr,  # [rows, draft_depth + 1]
@@ -93,7 +93,7 @@ def _walk_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["query_len", "draft_depth"])
-def _move_kernel(  # type: ignore[no-untyped-def]
+def _move_kernel(
     layers_ptr,  # [layers, 2] the address of each one's cache, and its cache group
     path_tokens_ptr,  # [rows, draft_depth + 1]
     slot_mappings_ptr,  # [groups, max_num_tokens]

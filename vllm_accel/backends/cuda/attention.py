@@ -45,7 +45,7 @@ def choose_tile(queries: int, groups: int, head_size: int, gpu: hardware.Gpu) ->
 
 
 @triton.jit
-def _depth(bits):  # type: ignore[no-untyped-def]
+def _depth(bits):
     """How many bits are set, less the token's own."""
     bits -= (bits >> 1) & 0x5555555555555555
     bits = (bits & 0x3333333333333333) + ((bits >> 2) & 0x3333333333333333)
@@ -54,15 +54,13 @@ def _depth(bits):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _first_key(seq_len, tree_len, WINDOW: tl.constexpr):  # type: ignore[no-untyped-def]
+def _first_key(seq_len, tree_len, WINDOW: tl.constexpr):
     """The first key that any of a request's query tokens can see."""
     return tl.maximum(seq_len - tree_len + 1 - WINDOW, 0) if WINDOW else seq_len * 0
 
 
 @triton.jit
-def _count_splits(  # type: ignore[no-untyped-def]
-    seq_lens, tree_len, budget, min_steps, WINDOW: tl.constexpr, KEYS: tl.constexpr
-):
+def _count_splits(seq_lens, tree_len, budget, min_steps, WINDOW: tl.constexpr, KEYS: tl.constexpr):
     """Each request's splits. Their sum is below `budget` plus the number of requests."""
     steps = tl.cdiv(seq_lens - _first_key(seq_lens, tree_len, WINDOW), KEYS)
     return tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), budget), min_steps))
@@ -79,7 +77,7 @@ def _count_splits(  # type: ignore[no-untyped-def]
         "ancestors_stride",
     ]
 )
-def _split_kernel(  # type: ignore[no-untyped-def]
+def _split_kernel(
     parts_ptr,  # [splits, query_len, HEADS, HEAD_SIZE] each split's own attention output
     log_sums_ptr,  # [splits, query_len, HEADS] base 2
     query_ptr,
@@ -198,7 +196,7 @@ def _split_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["rows", "query_len", "tree_len", "budget", "min_steps"])
-def _merge_kernel(  # type: ignore[no-untyped-def]
+def _merge_kernel(
     out_ptr,
     parts_ptr,
     log_sums_ptr,

@@ -42,7 +42,7 @@ def _matmul(
 
 
 @_matmul.register_fake
-def _(x, words, scales, arrivals, outputs, original, max_rows):  # type: ignore[no-untyped-def]
+def _(x, words, scales, arrivals, outputs, original, max_rows):
     return x.new_empty(x.shape[0], outputs)
 
 

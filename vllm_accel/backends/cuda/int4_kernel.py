@@ -37,7 +37,7 @@ WIDEST = max(launch.outputs for launch in LAUNCHES.values())
 
 
 @triton.jit
-def _nibble(words, SHIFT: tl.constexpr, HALF: tl.constexpr):  # type: ignore[no-untyped-def]
+def _nibble(words, SHIFT: tl.constexpr, HALF: tl.constexpr):
     """One code of each word, two words an instruction.
 
     Set as the low bits of the float 128 (1024 in fp16), a nibble n reads as 128 + n.
@@ -62,7 +62,7 @@ def _nibble(words, SHIFT: tl.constexpr, HALF: tl.constexpr):  # type: ignore[no-
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "steps_per_split"])
-def _int4_matmul_kernel(  # type: ignore[no-untyped-def]
+def _int4_matmul_kernel(
     out_ptr,  # [rows, outputs]
     x_ptr,  # [rows, inputs]
     words_ptr,  # [tiles, steps, TILE, 64]

@@ -18,7 +18,7 @@ _FIELDS = tl.constexpr(5)
 
 
 @triton.jit
-def _request(idx_mapping_ptr, temperature_ptr, seeds_ptr, SCALED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _request(idx_mapping_ptr, temperature_ptr, seeds_ptr, SCALED: tl.constexpr):
     """This row's request, its temperature and seed, and what to divide its logits by."""
     req_idx = tl.load(idx_mapping_ptr + tl.program_id(0)).to(tl.int64)
     temperature = tl.load(temperature_ptr + req_idx, mask=req_idx >= 0, other=0.0)
@@ -28,7 +28,7 @@ def _request(idx_mapping_ptr, temperature_ptr, seeds_ptr, SCALED: tl.constexpr):
 
 
 @triton.jit
-def _best_of_block(logits, ids, allowed, seed, position, temperature, divisor):  # type: ignore[no-untyped-def]
+def _best_of_block(logits, ids, allowed, seed, position, temperature, divisor):
     """The best noisy score among the allowed tokens, with that token and its logit."""
     scaled = tl.where(allowed, logits / divisor, float("-inf"))
     score, column = gumbel_noised_argmax(
@@ -39,17 +39,17 @@ def _best_of_block(logits, ids, allowed, seed, position, temperature, divisor): 
 
 
 @triton.jit
-def _likelier(logits, ids, logit, token):  # type: ignore[no-untyped-def]
+def _likelier(logits, ids, logit, token):
     return (logits > logit) | ((logits == logit) & (ids < token))
 
 
 @triton.jit
-def _pick(values, index):  # type: ignore[no-untyped-def]
+def _pick(values, index):
     return tl.max(tl.where(tl.arange(0, values.shape[0]) == index, values, float("-inf")), axis=0)
 
 
 @triton.jit(do_not_specialize=["idx_mapping_ptr", "positions_ptr"])
-def _blocks_kernel(  # type: ignore[no-untyped-def]
+def _blocks_kernel(
     blocks_ptr,  # [rows, _FIELDS, num_blocks] float32, which holds any token id exactly
     logits_ptr,  # [rows, vocab_size]
     logits_stride,
@@ -81,7 +81,7 @@ def _blocks_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["idx_mapping_ptr", "positions_ptr"])
-def _draw_kernel(  # type: ignore[no-untyped-def]
+def _draw_kernel(
     drawn_ptr,  # [rows]
     blocks_ptr,
     logits_ptr,

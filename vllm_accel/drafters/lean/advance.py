@@ -11,7 +11,7 @@ from vllm_accel.drafters.lean.kernels import best_candidate
 
 
 @triton.jit(do_not_specialize=["step"])
-def _advance_kernel(  # type: ignore[no-untyped-def]
+def _advance_kernel(
     candidates_ptr,  # [rows, COUNT, 2]
     drafts_ptr,  # [rows, k]
     drafts_stride,

@@ -17,7 +17,7 @@ class Term(NamedTuple):
 
 
 @triton.jit
-def _candidates_kernel(  # type: ignore[no-untyped-def]
+def _candidates_kernel(
     candidates_ptr,  # [rows, blocks, 2] an exact score, and its token
     head_rows_ptr,  # [blocks, BLOCK] the LM head row of each approximate logit
     tokens_ptr,  # [head rows] the token of each
@@ -77,7 +77,7 @@ def block_candidates(
 
 
 @triton.jit(do_not_specialize=["step"])
-def _advance_kernel(  # type: ignore[no-untyped-def]
+def _advance_kernel(
     candidates_ptr,  # [rows, COUNT, 2]
     drafts_ptr,  # [rows, k]
     table_ptr,  # [vocab_size, RANK]

@@ -10,13 +10,13 @@ _REQUEST_VOCAB_PROGRAMS = 2
 
 
 @triton.jit
-def without_nan(scores):  # type: ignore[no-untyped-def]
+def without_nan(scores):
     """A pad row may hold NaN, of which argmax can give any index."""
     return tl.where(scores == scores, scores, float("-inf"))
 
 
 @triton.jit
-def exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
+def exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):
     total = tl.zeros((CHUNK,), tl.float32)
     for start in tl.static_range(0, WIDTH, CHUNK):
         columns = start + tl.arange(0, CHUNK)
@@ -27,7 +27,7 @@ def exact_score(weight_ptr, hidden_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr
 
 
 @triton.jit
-def _top_candidates_kernel(  # type: ignore[no-untyped-def]
+def _top_candidates_kernel(
     candidates_ptr,  # [rows, programs, 2] an exact score, and its token
     approx_logits_ptr,  # [rows, NUM_BLOCKS * BLOCK]
     frequent_vocab_ptr,  # [NUM_BLOCKS * BLOCK] the LM head row of each approximate logit
@@ -114,7 +114,7 @@ def top_candidates(
 
 
 @triton.jit
-def best_candidate(candidates_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+def best_candidate(candidates_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr):
     """The token with the best score, and of equals the lowest."""
     offsets = tl.arange(0, PADDED_COUNT)
     scores = tl.load(candidates_ptr + 2 * offsets, mask=offsets < COUNT, other=float("-inf"))
@@ -124,7 +124,7 @@ def best_candidate(candidates_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constex
 
 
 @triton.jit
-def _argmax_candidates_kernel(  # type: ignore[no-untyped-def]
+def _argmax_candidates_kernel(
     tokens_ptr, candidates_ptr, COUNT: tl.constexpr, PADDED_COUNT: tl.constexpr
 ):
     row = tl.program_id(0)

@@ -14,7 +14,7 @@ CAPACITY = 1024
 
 
 @triton.jit
-def _add_recent_kernel(  # type: ignore[no-untyped-def]
+def _add_recent_kernel(
     table_ptr,  # [max_num_reqs, 1 + CAPACITY]
     row_of_ptr,  # [vocab_size]
     idx_mapping_ptr,  # [rows]

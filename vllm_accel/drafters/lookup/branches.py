@@ -18,7 +18,7 @@ class Branches(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _branches_kernel(  # type: ignore[no-untyped-def]
+def _branches_kernel(
     tokens_ptr,
     scores_ptr,
     idx_mapping_ptr,  # [rows]

@@ -35,7 +35,7 @@ RECORD_SIZE = tl.constexpr(8)
 
 
 @triton.jit
-def count_drafts(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ignore[no-untyped-def]
+def count_drafts(record_ptr, counts_ptr, num_sampled, num_rejected):
     """Add the pending drafts to the counts [drafter or lookup, verified or accepted]."""
     verified = tl.minimum(num_sampled + num_rejected - 1, tl.load(record_ptr + DEPTH))
     accepted = tl.minimum(num_sampled - 1, verified)
@@ -47,12 +47,12 @@ def count_drafts(record_ptr, counts_ptr, num_sampled, num_rejected):  # type: ig
 
 
 @triton.jit
-def threshold_of(offset, streak):  # type: ignore[no-untyped-def]
+def threshold_of(offset, streak):
     return offset + tl.maximum(streak - FREE_STREAK, 0) * STREAK_POINTS + BASE_THRESHOLD
 
 
 @triton.jit
-def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
+def _learn(record_ptr, token):
     """Compare both sources' first drafts with the token that came. Returns the threshold."""
     offset, streak = tl.load(record_ptr + THRESHOLD_OFFSET), tl.load(record_ptr + HEAD_STREAK)
     offset += tl.where(
@@ -67,12 +67,12 @@ def _learn(record_ptr, token):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def pick(values, index):  # type: ignore[no-untyped-def]
+def pick(values, index):
     return tl.sum(tl.where(tl.arange(0, values.shape[0]) == index, values, 0), axis=0)
 
 
 @triton.jit
-def best_spans(keys_ptr, history_ptr, splits, STEPS: tl.constexpr, SPLITS: tl.constexpr):  # type: ignore[no-untyped-def]
+def best_spans(keys_ptr, history_ptr, splits, STEPS: tl.constexpr, SPLITS: tl.constexpr):
     """For each draft: whether a span was found, where it goes on, with which token, its score."""
     steps = tl.arange(0, STEPS)
     parts = tl.arange(0, SPLITS)[:, None]
@@ -89,7 +89,7 @@ def best_spans(keys_ptr, history_ptr, splits, STEPS: tl.constexpr, SPLITS: tl.co
 
 
 @triton.jit
-def follow_span(history_ptr, drafts_ptr, sources, tokens, first, length, vocab_size):  # type: ignore[no-untyped-def]
+def follow_span(history_ptr, drafts_ptr, sources, tokens, first, length, vocab_size):
     """The drafts from `first` on, as that draft's span gives them."""
     steps = tl.arange(0, sources.shape[0])
     # A span that reaches the end of the history goes on into the drafts themselves.
@@ -104,7 +104,7 @@ def follow_span(history_ptr, drafts_ptr, sources, tokens, first, length, vocab_s
 
 
 @triton.jit(do_not_specialize=["depth", "splits"])
-def _choose_kernel(  # type: ignore[no-untyped-def]
+def _choose_kernel(
     idx_mapping_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     num_rejected_ptr,  # [rows]

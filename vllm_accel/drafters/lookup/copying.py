@@ -19,7 +19,7 @@ from vllm_accel.drafters.lookup.search import MAX_SPLITS, POSITIONS
 
 
 @triton.jit(do_not_specialize=["depth", "splits"])
-def _copy_kernel(  # type: ignore[no-untyped-def]
+def _copy_kernel(
     idx_mapping_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     num_rejected_ptr,  # [rows]

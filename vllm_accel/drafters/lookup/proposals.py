@@ -16,7 +16,7 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _set_one_hot_kernel(  # type: ignore[no-untyped-def]
+def _set_one_hot_kernel(
     idx_mapping_ptr,  # [rows]
     drafts_ptr,  # [rows, k]
     copied_ptr,  # [rows, steps]

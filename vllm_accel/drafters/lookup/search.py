@@ -21,7 +21,7 @@ _MAX_PROGRAMS = 2048
 
 
 @triton.jit(do_not_specialize=["depth"])
-def _search_kernel(  # type: ignore[no-untyped-def]
+def _search_kernel(
     idx_mapping_ptr,  # [rows]
     num_sampled_ptr,  # [rows]
     drafts_ptr,  # [rows, k]

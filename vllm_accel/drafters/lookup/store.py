@@ -33,7 +33,7 @@ _BLOCK, _PADDED_WINDOW = tl.constexpr(64), tl.constexpr(16)
 
 
 @triton.jit
-def _slots(tokens_ptr, ends, owner, LENGTH: tl.constexpr, CAPACITY: tl.constexpr):  # type: ignore[no-untyped-def]
+def _slots(tokens_ptr, ends, owner, LENGTH: tl.constexpr, CAPACITY: tl.constexpr):
     """The index's slot for the `LENGTH` tokens before each of `ends`."""
     hashes = ends * 0 + owner
     for back in tl.static_range(1, LENGTH + 1):
@@ -43,7 +43,7 @@ def _slots(tokens_ptr, ends, owner, LENGTH: tl.constexpr, CAPACITY: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["req_idx", "prompt_len"])
-def _keep_kernel(  # type: ignore[no-untyped-def]
+def _keep_kernel(
     ring_ptr,  # [tokens or owners, CAPACITY]
     index_ptr,  # [CAPACITY * _SLOTS_PER_TOKEN + 1] the ring position after those tokens
     end_ptr,  # where the next reply goes
@@ -81,7 +81,7 @@ def _keep_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["depth", "splits"])
-def _recall_kernel(  # type: ignore[no-untyped-def]
+def _recall_kernel(
     ring_ptr,
     index_ptr,
     owners_ptr,

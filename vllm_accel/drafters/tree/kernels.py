@@ -29,7 +29,7 @@ _POINTS_SCALE, _LATER_POINTS = tl.constexpr(24.0), tl.constexpr(12.0)
 
 
 @triton.jit
-def _add_level(  # type: ignore[no-untyped-def]
+def _add_level(
     tokens_ptr,
     parents_ptr,
     scores_ptr,
@@ -86,7 +86,7 @@ def _add_level(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["level", "draft_depth", "frontier"])
-def grow_block_kernel(  # type: ignore[no-untyped-def]
+def grow_block_kernel(
     tokens_ptr,  # [rows, draft_depth, 2 * HALF] the pool, as are the next two
     parents_ptr,
     scores_ptr,
@@ -119,7 +119,7 @@ def grow_block_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["level", "draft_depth", "frontier", "width"])
-def grow_kernel(  # type: ignore[no-untyped-def]
+def grow_kernel(
     tokens_ptr,  # [rows, draft_depth, 2 * HALF] the pool, as are the next two
     parents_ptr,
     scores_ptr,
@@ -186,7 +186,7 @@ def grow_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["draft_depth"])
-def add_branches_kernel(  # type: ignore[no-untyped-def]
+def add_branches_kernel(
     tokens_ptr,  # [rows, draft_depth, 2 * HALF] the pool, as are the next two
     parents_ptr,
     scores_ptr,
@@ -215,13 +215,13 @@ def add_branches_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _order_keys(scores, ids, HALF: tl.constexpr):  # type: ignore[no-untyped-def]
+def _order_keys(scores, ids, HALF: tl.constexpr):
     """The chain comes first. No node outranks its parent, since of equals the lower id leads."""
     return tl.where(ids % (2 * HALF) == 0, 1.0, scores)
 
 
 @triton.jit(do_not_specialize=["draft_depth"])
-def select_kernel(  # type: ignore[no-untyped-def]
+def select_kernel(
     nodes_ptr,  # [max_num_reqs, FIELDS, NODES]
     ancestors_ptr,  # [max_num_reqs, NODES]
     idx_mapping_ptr,  # [rows]
@@ -270,7 +270,7 @@ def select_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["draft_depth"])
-def select_in_turn_kernel(  # type: ignore[no-untyped-def]
+def select_in_turn_kernel(
     nodes_ptr,
     ancestors_ptr,
     idx_mapping_ptr,

@@ -17,7 +17,7 @@ from vllm_accel.backends.fused_pass import Linear
 
 
 @triton.jit(do_not_specialize=["tokens", "parts"])
-def _gate_up_kernel(  # type: ignore[no-untyped-def]
+def _gate_up_kernel(
     out_ptr,
     squares_ptr,
     parts,

@@ -25,7 +25,7 @@ class Normed(NamedTuple):
 
 
 @triton.jit
-def multiply(  # type: ignore[no-untyped-def]
+def multiply(
     x_ptr,
     weight_ptr,
     rows,  # of the weight, all in range
@@ -78,7 +78,7 @@ def multiply(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def load_squares(squares_ptr, parts, TOKENS: tl.constexpr):  # type: ignore[no-untyped-def]
+def load_squares(squares_ptr, parts, TOKENS: tl.constexpr):
     """The first of `Normed.squares`. Asked for before `multiply`, they arrive while it runs."""
     PARTS: tl.constexpr = 128 if TOKENS <= 32 else 4096 // TOKENS
     part = tl.arange(0, PARTS)[:, None]
@@ -86,7 +86,7 @@ def load_squares(squares_ptr, parts, TOKENS: tl.constexpr):  # type: ignore[no-u
 
 
 @triton.jit
-def row_scales(squares, squares_ptr, parts, eps, INPUTS: tl.constexpr):  # type: ignore[no-untyped-def]
+def row_scales(squares, squares_ptr, parts, eps, INPUTS: tl.constexpr):
     """[TOKENS, 1], from the result of `load_squares`."""
     TOKENS: tl.constexpr = squares.shape[1]
     for start in range(squares.shape[0], parts, squares.shape[0]):
@@ -95,7 +95,7 @@ def row_scales(squares, squares_ptr, parts, eps, INPUTS: tl.constexpr):  # type:
 
 
 @triton.jit(do_not_specialize=["tokens", "parts"])
-def _split_matmul_kernel(  # type: ignore[no-untyped-def]
+def _split_matmul_kernel(
     out_ptr,  # [SPLITS, tokens, OUTPUTS]
     squares_ptr,
     parts,

@@ -22,14 +22,14 @@ _HEADS_AT_ONCE = tl.constexpr(4)
 
 
 @triton.jit
-def _load_rotation(rotations_ptr, position, last_position, dim, HEAD_SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
+def _load_rotation(rotations_ptr, position, last_position, dim, HEAD_SIZE: tl.constexpr):
     # Only padding, and drafts past the longest sequence, can stand beyond the table.
     rotations_ptr += tl.minimum(position, last_position) * HEAD_SIZE + dim
     return tl.load(rotations_ptr), tl.load(rotations_ptr + HEAD_SIZE // 2)
 
 
 @triton.jit
-def _rotate_and_store(  # type: ignore[no-untyped-def]
+def _rotate_and_store(
     low,  # dimension `dim` of `head`, which counts query heads, then key heads, then value heads
     high,  # dimension `dim` + HEAD_SIZE / 2
     cos,
@@ -62,7 +62,7 @@ def _rotate_and_store(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["last_position", "tokens", "parts"])
-def _qkv_kernel(  # type: ignore[no-untyped-def]
+def _qkv_kernel(
     query_ptr,
     cache_ptr,
     block_stride,
@@ -119,7 +119,7 @@ def _qkv_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["last_position"])
-def _heads_kernel(  # type: ignore[no-untyped-def]
+def _heads_kernel(
     query_ptr,
     cache_ptr,
     block_stride,

@@ -13,7 +13,7 @@ from vllm_accel.backends.fused_pass import Linear
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _residual_kernel(  # type: ignore[no-untyped-def]
+def _residual_kernel(
     sum_ptr,
     normed_ptr,
     squares_ptr,
@@ -48,7 +48,7 @@ def _residual_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _norm_kernel(  # type: ignore[no-untyped-def]
+def _norm_kernel(
     sum_ptr,
     normed_ptr,
     residual_ptr,

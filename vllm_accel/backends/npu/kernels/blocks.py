@@ -9,7 +9,7 @@ _PAD_SLOT, _CONTEXT_BLOCK = tl.constexpr(PAD_SLOT_ID), tl.constexpr(128)
 
 
 @triton.jit
-def _slots(table_ptr, table_width, positions, block_size, block_stride):  # type: ignore[no-untyped-def]
+def _slots(table_ptr, table_width, positions, block_size, block_stride):
     """Nothing is written to the null block."""
     blocks = tl.load(table_ptr + tl.minimum(positions // block_size, table_width - 1))
     slots = blocks.to(tl.int64) * block_stride + positions % block_size
@@ -17,7 +17,7 @@ def _slots(table_ptr, table_width, positions, block_size, block_stride):  # type
 
 
 @triton.jit(do_not_specialize=["num_reqs", "query_len", "depth"])
-def _block_inputs_kernel(  # type: ignore[no-untyped-def]
+def _block_inputs_kernel(
     input_ids_ptr,  # [max_num_tokens], as are the next five
     positions_ptr,
     is_padding_ptr,
