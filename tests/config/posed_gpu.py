@@ -86,6 +86,7 @@ def build(flags, variables):
     from vllm import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
+    from vllm_accel.config.gains import Gain, Settings, obstacles
     from vllm_accel.config.options import SpeculationOptions, draft_depths
     from vllm_accel.errors import AccelError
 
@@ -108,6 +109,11 @@ def build(flags, variables):
         "max_model_len": config.model_config.max_model_len,
         "max_num_seqs": config.scheduler_config.max_num_seqs,
         "kept_in_sleep": config.model_config.sleep_preserve_parameter_names,
+        "obstacles": {
+            feature.name: " ".join(str(each.name) for each in feature.rules_out)
+            for gain in Gain
+            for feature in obstacles(gain, Settings.of(config))
+        },
         "drafter": draft and draft.hf_config.to_dict(),
     }
     method = speculation and (speculation.custom_method or speculation.method)

@@ -9,9 +9,10 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_subfolder_path
 
 from vllm_accel.compat.front_end import SpeculatorsSettings
-from vllm_accel.config.capacity import estimate_capacity, has_delta_net
+from vllm_accel.config.capacity import estimate_capacity
 from vllm_accel.config.checkpoints import declares_mtp, recognise_drafter, trained_block
 from vllm_accel.config.default import bundles_mtp, lacks_mtp_tensors, target_weights
+from vllm_accel.config.gains import Gain, Settings, first_obstacle
 from vllm_accel.config.lookup import (
     LOOKUP,
     check_scope,
@@ -86,11 +87,17 @@ def resolve_speculation(
             room,
         )
         ceiling = room
-    if reason := _fixed_depth_reason(target, parallel):
+    engine = Settings.of_arguments(args, target, parallel, settings)
+    if feature := first_obstacle(Gain.AUTO_DEPTH, engine):
         ceiling = min(ceiling, FIXED_DEPTH)
-        logger.warning("vllm_accel: the depth is fixed at %d: %s.", ceiling, reason)
+        logger.warning(
+            "vllm_accel: the depth is fixed at %d with %s: %s.",
+            ceiling,
+            feature.name,
+            feature.reason,
+        )
     settings["num_speculative_tokens"] = ceiling
-    return settings, replace(options, auto_depth=reason is None)
+    return settings, replace(options, auto_depth=feature is None)
 
 
 def _check_tree_nodes(nodes: int | None, depth: int | None, args: EngineArgs) -> None:
@@ -152,17 +159,6 @@ def _ceiling(
         capacity.describe(ceiling),
     )
     return ceiling
-
-
-def _fixed_depth_reason(target: ModelConfig, parallel: ParallelConfig) -> str | None:
-    # Each scheduler chooses by its own timings, so ranks would get different depths and hang.
-    if parallel.data_parallel_size > 1 and target.is_moe:
-        return "data-parallel ranks of an MoE model step together, and each has its own scheduler"
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        return "ranks under an external launcher step together, and each has its own scheduler"
-    if (target.is_hybrid or target.is_attention_free) and not has_delta_net(target):
-        return "vLLM captures this model's recurrent layers at one depth only"
-    return None
 
 
 def _method(settings: dict[str, Any], target: ModelConfig) -> str:

@@ -12,6 +12,7 @@ from vllm_accel.config import default
 from vllm_accel.config.auto import TURN_OFF, depth_room, given_settings, resolve_speculation
 from vllm_accel.config.capacity import estimate_capacity
 from vllm_accel.config.drafter_checks import check_drafter, check_names_a_drafter, drafter_weights
+from vllm_accel.config.gains import Gain, Settings, first_obstacle
 from vllm_accel.config.options import CEILING, HYBRID_CEILING, SPECULATION, SpeculationOptions
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
@@ -68,8 +69,9 @@ def _build(
 def _build_default(
     args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, create: Create
 ) -> Built:
-    if setting := default.unsupported_setting(args, target, parallel):
-        raise _DefaultOff(f"with {setting}")
+    settings = Settings.of_arguments(args, target, parallel, {"method": "auto"})
+    if feature := first_obstacle(Gain.DEFAULT_DRAFTER, settings):
+        raise _DefaultOff(f"with {feature.name}")
     ceiling = most = min(HYBRID_CEILING if target.is_hybrid else CEILING, depth_room(args, target))
     if ceiling < 1:
         raise _DefaultOff("with so low a --max-num-batched-tokens or --max-model-len")

@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.utils import groups_with_metadata_builders
 
 from vllm_accel.backends.base import DeviceBackend
-from vllm_accel.config.fast_path import excluded_settings
+from vllm_accel.config.gains import Gain, Settings, obstacles
 from vllm_accel.drafters.base import Drafter
 from vllm_accel.round.target_pass import TargetPass
 
@@ -24,7 +24,8 @@ def _checks(
     runner: GPUModelRunner, target: TargetPass, backend: DeviceBackend
 ) -> Iterator[tuple[str, bool]]:
     """Each feature here does host work in every step. A check may rely on those before it."""
-    yield from ((setting, True) for setting in excluded_settings(runner.vllm_config))
+    for feature in obstacles(Gain.FAST_PATH, Settings.of(runner.vllm_config)):
+        yield feature.name, True
     yield "micro-batching", runner.ubatch_runner is not None
     yield "expert fault detection", runner.check_ep_fault
     yield "batch-sharded sampling", runner.batch_sharder is not None
