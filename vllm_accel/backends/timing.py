@@ -6,6 +6,8 @@ from statistics import fmean
 
 import torch
 
+from vllm_accel.backends.quiet import quiet_device
+
 # On a quiet GPU one round settles it. A graph's first replay also uploads it.
 REPLAYS_IN_A_ROUND, MAX_ROUNDS = 4, 8
 _SAME = 1.01
@@ -21,6 +23,7 @@ def time_from_graphs(*alternatives: Callable[[], object]) -> list[float]:
     return settled_times(lambda: _time_round(graphs))
 
 
+@quiet_device()
 def settled_times(time_round: Callable[[], Sequence[Sequence[float]]]) -> list[float]:
     """`time_round` gives some samples for each alternative.
 
