@@ -28,6 +28,7 @@ def eagle(tmp_path_factory):
         (["hidden_norm.weight"], {"dflash_config": {}}, "dflash"),
         ([], {"speculators_model_type": "dflash", "draft_vocab_size": 8}, "dflash"),
         ([], {"speculators_model_type": "dspark", "draft_vocab_size": 8}, "dspark"),
+        ([], {"model_type": "gemma4_assistant"}, "mtp"),
         (["lm_head.weight"], {"num_hidden_layers": 1}, None),
     ],
 )
@@ -130,7 +131,7 @@ def test_bad_settings_get_one_line(build, llama, eagle, flags, speculation, mess
 
 
 def test_a_plain_model_is_not_taken_for_a_drafter(build, llama):
-    assert "found no EAGLE" in build(llama, method="auto", model=llama).error
+    assert "found no DFlash" in build(llama, method="auto", model=llama).error
 
 
 def test_a_fine_tune_without_its_mtp_tensors_is_refused(build, tmp_path):

@@ -42,6 +42,11 @@ DSPARK = (
     | {"markov_rank": 8, "markov_head_type": "vanilla"},
     DFLASH[1] | {"confidence_head.proj.bias": (1,)},
 )
+SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
+DFLASH2 = DFLASH[0] | {
+    "architectures": ["DFlash2DraftModel"],
+    "dflash_config": DFLASH[0]["dflash_config"] | SELECTOR,
+}
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -116,6 +121,15 @@ def test_a_sound_drafter_is_recognised_and_accepted(build, llama, tmp_path, kind
 def test_a_mismatch_is_named(build, llama, tmp_path, kind, config, tensors, message):
     drafter = save(tmp_path, kind, config, tensors)
     assert message in refusal(build(llama, method="auto", model=drafter), drafter)
+
+
+def test_auto_leaves_off_what_a_speculator_cannot_run_with(build, llama, tmp_path):
+    drafter = write(tmp_path, DFLASH2)
+    built = build(llama, "--load-format=dummy", method="auto", model=drafter)
+    assert (built.method, built.depths[-1:]) == ("dflash", [7]), built.error
+    assert not built.facts["options"].lean_drafter
+    built = build(llama, "--load-format=dummy", method="auto", model=drafter, lean_drafter=True)
+    assert built.ours and "lean_drafter cannot run with DFlash2Speculator" in built.error
 
 
 def test_a_drafter_of_another_method_is_refused(build, llama, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from pkgutil import resolve_name
 
 import pytest
 from transformers import AutoConfig
@@ -10,6 +11,7 @@ from vllm import EngineArgs
 from vllm.model_executor.models import registry
 
 from tests.npu.configs import SHAPE
+from vllm_accel.config.drafter_kinds import KINDS
 from vllm_accel.doctor.dry_run import _checking, _environment, _launch_triton
 from vllm_accel.doctor.report import Report
 from vllm_accel.errors import AccelError, SeveralErrors
@@ -63,7 +65,7 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
     )
     assert (report.plan.decode_requests, report.plan.mixed_tokens) == ([1, 2, 4], [])
     compilation, layout, fast_path, uncovered = warnings(report)
-    assert "no fast path, because of: an eager drafter." in fast_path
+    assert "no fast path, because of: no full graphs for the drafter." in fast_path
     assert "ascend_compilation_config" in compilation and "cudagraph_mode" in compilation
     assert "weight_nz_mode" in layout
     assert "5 to 6 requests" in uncovered
@@ -167,11 +169,10 @@ def test_sizes_that_fit_no_decode_batch_are_named(examine):
     assert "Batches of 1 to 6 requests have no full graph" in warnings(report)[-1]
 
 
-def test_the_limit_on_k_is_for_the_speculators_that_we_replace():
-    from vllm_accel.config.arguments import REPLACED_SPECULATORS
-    from vllm_accel.worker.v2.spec_decode.replacements import REPLACEMENTS
-
-    assert {f"{c.__module__}.{c.__name__}" for c in REPLACEMENTS} == set(REPLACED_SPECULATORS)
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_a_kind_of_drafter_names_classes_that_exist(kind):
+    stock = resolve_name(kind.stock_speculator)
+    assert kind.speculator is None or issubclass(resolve_name(kind.speculator), stock)
 
 
 def test_variables_are_checked_without_a_model(monkeypatch):

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 
 from vllm_accel.config import modelslim, vllm_ascend
 from vllm_accel.config.auto import TURN_OFF, WARMUP_EXTRA_TOKENS, given_settings
+from vllm_accel.config.drafter_kinds import kind_of
 from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import (
     ADDITIONAL,
@@ -26,13 +27,6 @@ from vllm_accel.logger import logger
 MAX_DEPTH = 16
 # Every request of a step verifies this many, with a match or without.
 MAX_LOOKUP_DEPTH = 32
-# The classes that worker/v2/spec_decode replaces, by name: importing them needs a worker.
-REPLACED_SPECULATORS = (
-    "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
-    "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
-    "vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator",
-    "vllm.v1.worker.gpu.spec_decode.dspark.speculator.DSparkSpeculator",
-)
 COMPILATION = "--compilation-config"
 _SIZE_LISTS = (
     "cudagraph_capture_sizes",
@@ -111,8 +105,8 @@ def check_depth(config: VllmConfig) -> None:
     speculation = config.speculative_config
     if speculation is None:
         return
-    kind = speculation.speculator_config
-    unrolled = kind.speculator_class in REPLACED_SPECULATORS and not kind.parallel_drafting
+    kind = kind_of(speculation)
+    unrolled = kind and kind.speculator and not speculation.speculator_config.parallel_drafting
     for applies, drafter, most in (
         (unrolled, "an EAGLE or MTP drafter", MAX_DEPTH),
         (speculation.custom_method == LOOKUP, "lookup", MAX_LOOKUP_DEPTH),

@@ -10,7 +10,7 @@ from vllm.config.speculative import MTPModelTypes
 from vllm.model_executor.models import registry
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from vllm_accel.config.drafter_kinds import drafter_method
+from vllm_accel.config.drafter_kinds import Checkpoint, drafter_method, kind_names, recognise
 from vllm_accel.config.weights import read_weights
 from vllm_accel.errors import AccelError
 
@@ -46,8 +46,8 @@ def recognise_drafter(model: str, revision: str | None) -> str:
     if method := _declared_method(config) or drafter_method(config, names):
         return method
     raise unreadable or AccelError(
-        f"method 'auto' found no EAGLE, EAGLE-3, MTP, DFlash or DSpark drafter in {model!r}. Check "
-        "the path, or name the method and num_speculative_tokens in --speculative-config."
+        f"method 'auto' found no {kind_names()} drafter in {model!r}. Check the path, or "
+        "name the method and num_speculative_tokens in --speculative-config."
     )
 
 
@@ -64,13 +64,9 @@ def _declared_method(config: dict[str, Any]) -> str | None:
 
 
 def trained_block(method: str, model: str | None, revision: str | None) -> int | None:
-    """How many drafts a DFlash or DSpark drafter was trained to make at once, if it says."""
-    if method not in ("dflash", "dspark") or model is None:
+    """How many drafts the drafter was trained to make at once, if it says."""
+    if model is None:
         return None
-    config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
-    config |= config.get("dflash_config") or {}
-    if not isinstance(size := config.get("block_size"), int):
-        return None
-    # Otherwise the block's first token is the target's own.
-    by_default = method == "dspark" and "speculators_model_type" not in config
-    return max(1, size - (not config.get("sample_from_anchor", by_default)))
+    checkpoint = Checkpoint(PreTrainedConfig.get_config_dict(model, revision=revision)[0], ())
+    kind = recognise(checkpoint, method)
+    return kind.trained_block(checkpoint) if kind else None

@@ -15,6 +15,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from vllm_accel.config.capacity import has_delta_net
+from vllm_accel.config.drafter_kinds import kind_of
+from vllm_accel.config.lookup import LOOKUP
 
 
 class Gain(Flag):
@@ -31,11 +33,6 @@ class Gain(Flag):
 
 # Only the fast path lays out trees.
 _ROUNDS = Gain.FAST_PATH | Gain.TREES
-# These speculators of vLLM's have a replacement in worker/v2/spec_decode.
-_REPLACED = tuple(
-    f"vllm.v1.worker.gpu.spec_decode.{name.lower()}.speculator.{name}Speculator"
-    for name in ("Eagle", "MTP", "DFlash", "DSpark")
-)
 # The loaders that find a bundled drafter's tensors among the target's.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
 
@@ -140,8 +137,8 @@ def _has_recurrent_layers(s: Settings) -> bool:
 def _has_foreign_speculator(config: VllmConfig) -> bool:
     if config.speculative_config is None:
         return False
-    name = config.speculative_config.speculator_config.speculator_class or ""
-    return name not in _REPLACED and not name.startswith("vllm_accel.")
+    kind = kind_of(config.speculative_config)
+    return kind.speculator is None if kind else config.speculative_config.custom_method != LOOKUP
 
 
 def _offloads_weights(config: VllmConfig) -> bool:

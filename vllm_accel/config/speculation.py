@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,10 +10,18 @@ from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_accel.config import default
-from vllm_accel.config.auto import TURN_OFF, depth_room, given_settings, resolve_speculation
+from vllm_accel.config.auto import (
+    FIXED_DEPTH,
+    TURN_OFF,
+    depth_room,
+    given_settings,
+    resolve_speculation,
+)
 from vllm_accel.config.capacity import estimate_capacity
 from vllm_accel.config.drafter_checks import check_drafter, check_names_a_drafter, drafter_weights
+from vllm_accel.config.drafter_kinds import KINDS, kind_names, kind_of
 from vllm_accel.config.gains import Gain, Settings, first_obstacle
+from vllm_accel.config.lookup import LOOKUP, check_scope
 from vllm_accel.config.options import CEILING, HYBRID_CEILING, SPECULATION, SpeculationOptions
 from vllm_accel.errors import AccelError
 from vllm_accel.logger import logger
@@ -49,8 +58,31 @@ def _build(
         return None, options
     check_names_a_drafter(settings, target)
     weights = drafter_weights(settings, args, target)
+    speculation = _created(settings, create)
+    options = _options_that_can_run(speculation, options, given_settings(args))
+    if options.auto_depth and not _drafts_any_depth(speculation):
+        options = replace(options, auto_depth=False)
+        # A block costs the drafter one pass whatever its length, so it is kept whole.
+        depth = speculation.num_speculative_tokens
+        if depth > FIXED_DEPTH and not speculation.speculator_config.parallel_drafting:
+            depth = FIXED_DEPTH
+            speculation = _created(settings | {"num_speculative_tokens": depth}, create)
+        logger.warning(
+            "vllm_accel: the depth is fixed at %d: vLLM's %s drafts at one depth only.",
+            depth,
+            _speculator_name(speculation),
+        )
+    # With no `model`, vLLM may have found the drafter in a subfolder of the target.
+    found = speculation.draft_model_config
+    if not settings.get("model") and found and found.model != target.model:
+        weights = drafter_weights(settings | {"model": found.model}, args, target)
+    check_drafter(speculation, weights)
+    return speculation, options
+
+
+def _created(settings: dict[str, Any], create: Create) -> SpeculativeConfig:
     try:
-        speculation = create(settings)
+        return create(settings)
     except (ValueError, OSError, NotImplementedError) as error:
         cause = error.errors()[0] if isinstance(error, ValidationError) else {"msg": str(error)}
         words = " ".join([*map(str, cause.get("loc", ())), *cause["msg"].split()])
@@ -58,12 +90,38 @@ def _build(
         words = words.removeprefix("Value error, ").partition(" Supported architectures")[0]
         drafter = f" for the drafter {settings['model']!r}" if settings.get("model") else ""
         raise AccelError(f"vLLM refuses {SPECULATION}{drafter}: {words}") from error
-    # With no `model`, vLLM may have found the drafter in a subfolder of the target.
-    found = speculation.draft_model_config
-    if not settings.get("model") and found and found.model != target.model:
-        weights = drafter_weights(settings | {"model": found.model}, args, target)
-    check_drafter(speculation, weights)
-    return speculation, options
+
+
+def _speculator_name(speculation: SpeculativeConfig) -> str:
+    return str(speculation.speculator_config.speculator_class).rpartition(".")[2]
+
+
+def _drafts_any_depth(speculation: SpeculativeConfig) -> bool:
+    kind = kind_of(speculation)
+    return kind.any_depth if kind else speculation.custom_method == LOOKUP
+
+
+def _options_that_can_run(
+    speculation: SpeculativeConfig, options: SpeculationOptions, given: dict[str, Any]
+) -> SpeculationOptions:
+    """Turns off the defaults that this drafter cannot run with, and refuses such a request."""
+    if speculation.custom_method == LOOKUP:
+        return options
+    kind = kind_of(speculation)
+    off: dict[str, Any] = {}
+    for switch in ("lean_drafter", "lookup"):
+        if getattr(options, switch) is False or (kind and getattr(kind, switch)):
+            continue
+        if given.get(switch) is not None:
+            able = kind_names([each for each in KINDS if getattr(each, switch)])
+            raise AccelError(
+                f"{switch} cannot run with {_speculator_name(speculation)}, only with these "
+                f"drafters: {able}. Remove it from {SPECULATION}."
+            )
+        off[switch] = False
+    options = replace(options, **off)
+    check_scope(options, scheduler_cls=None)
+    return options
 
 
 def _build_default(
