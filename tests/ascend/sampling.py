@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, StructuredOutputsParams
+from vllm.utils.math_utils import cdiv
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample import gumbel, logprob, prompt_logprob
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -64,7 +65,7 @@ def new_sampler(params, vocab_size, device):
         natural_reasoning_end_token_ids=[3],
     )
     sampler = Sampler(
-        SimpleNamespace(reasoning_config=markers),
+        SimpleNamespace(reasoning_config=markers, speculative_config=None),
         1,
         vocab_size,
         device,
@@ -137,8 +138,8 @@ def sample_every_way(vocab_size, dtype, device):
         logits_cache_col=torch.zeros((), dtype=torch.int64, device=device),
     )
 
-    grammar = StructuredOutputsWorker(NUM_DRAFTS + 1, vocab_size, device, NUM_DRAFTS + 1)
-    allow_all = np.full(grammar.grammar_bitmask.shape, -1, dtype=np.int32)
+    grammar = StructuredOutputsWorker(vocab_size, mask_stride=NUM_DRAFTS + 1)
+    allow_all = np.full((NUM_DRAFTS + 1, cdiv(vocab_size, 32)), -1, dtype=np.int32)
     grammar.apply_grammar_bitmask(logits, speculative, ["a"], allow_all)
 
     token_ids = prompt_logprob.get_prompt_logprobs_token_ids(

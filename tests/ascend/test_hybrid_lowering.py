@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch_npu
-from vllm.model_executor.layers.mamba.ops.scatter_states import _scatter_states_kernel
 
 from tests.ascend.test_lowering import assert_all_lower, recording
 from tests.ascend.toolchain import lower
@@ -56,15 +55,13 @@ def test_the_check_fails_vllms_kernels_that_we_replace(device, stock, tmp_path):
     expected = {
         "_causal_conv1d_fwd_kernel": "no attribute 'cuda'",
         "_causal_conv1d_update_kernel": "no attribute 'cuda'",
+        "_gather_initial_states_kernel": "no attribute 'cuda'",
         "_scatter_states_kernel": "no attribute 'cuda'",
         "postprocess_mamba_fused_kernel": "chained boolean",
     }
     with recurrent_layer(tmp_path, k=3) as layer, stock(), recording() as launches:
         Moves(0).step()
-        with pytest.raises(AssertionError):  # that the state is on a GPU, after the convolutions
-            layer.run([Row(0, 4, decodes=True), Row(1, 5)])
-        state = torch.zeros(1, 8, device=device)
-        _scatter_states_kernel[1, 1](state, state, state.int(), 8, 8, 1, 8, 8, False)
+        layer.run([Row(0, 4, decodes=True), Row(1, 5)])
         by_name = {launch["name"]: launch for launch in launches}
         reasons = lower([by_name[name] for name in expected], load_masks=True)
     for (name, symptom), why in zip(expected.items(), reasons, strict=True):

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
-from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 from tests.ascend.sampling import sample_every_way
@@ -93,10 +93,12 @@ def test_a_grid_may_exceed_the_devices_limit(device):
     assert tokens.shape == (rows,)
 
 
-def test_warm_up_compiles_no_top_k_kernel(device):
-    with recording() as launches:
-        topk_topp_triton._topk_topp.kernel.warmup(grid=(1,))
-    assert not launches
+def test_start_up_prepares_nothing_for_vllms_top_k_kernels(device):
+    with patch.object(topk_topp_triton, "_filter_warmup") as warm_up:
+        topk_topp_sampler.register_top_k_top_p_warmups()
+    warm_up.register_warmup.assert_not_called()
+    topk_topp_triton.reserve_workspace(device, 8, VOCAB_SIZES[0])
+    assert not topk_topp_triton._BUFFERS
 
 
 @pytest.mark.extended
@@ -112,7 +114,6 @@ def test_the_check_fails_each_kernel_that_we_replace(device, stock):
         "_penalties_kernel": "ub overflow",
         "_rejection_kernel": "uint64",
         "_thinking_budget_kernel": "triton-adapter",
-        "_topk_topp_kernel": "triton-adapter",
         "_update_committed_marker_cache_kernel": "chained boolean",
     }
     with stock(hash_too=True), recording() as launches:

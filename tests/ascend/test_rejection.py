@@ -21,7 +21,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(vllm_rejection, "tldevice", SimpleNamespace(log1p=lambda x: tl.log(1 + x)))
 
 
-def make_batch(device, with_draft_logits):
+def make_batch(device, with_draft_logits, draft_temperature_scale=1.0):
     """Ragged requests in shuffled slots: greedy and random, with masked tokens and lost drafts."""
     torch.manual_seed(1)
     slots = torch.randperm(NUM_REQS)
@@ -32,15 +32,17 @@ def make_batch(device, with_draft_logits):
     temperature = torch.tensor([0.0, 0.6, 1.0, 1.5]).repeat(NUM_REQS // 4)
     scale = temperature.masked_fill(temperature == 0, 1)[row_slots, None]
 
-    # The target's vocabulary is padded, and the drafter agrees with it more often than not.
+    # The drafter agrees with the target more often than not, but lacks its last two tokens.
     target = 3 * torch.randn(len(steps), VOCAB)
     draft = (target + 0.8 * torch.randn_like(target)).bfloat16()
     target[::9, :40] = float("-inf")
-    target = torch.cat([target / scale, torch.full((len(steps), 2), float("-inf"))], dim=1)
+    target = torch.cat([target, torch.full((len(steps), 2), float("-inf"))], dim=1)
+    target[::5, VOCAB:] = 6
+    target /= scale
     drafts = draft.argmax(dim=1)
     cache = None
     if with_draft_logits:
-        drawn = torch.multinomial((draft / scale).softmax(dim=1), 1)[:, 0]
+        drawn = torch.multinomial((draft / scale / draft_temperature_scale).softmax(dim=1), 1)[:, 0]
         drafts = torch.where(temperature[row_slots] == 0, drafts, drawn)
         rows = torch.randperm(NUM_REQS)
         values = torch.zeros(NUM_REQS, DEPTH + 1, VOCAB, dtype=torch.bfloat16)
@@ -75,12 +77,30 @@ def test_tokens_are_vllms(device, stock, method, with_draft_logits):
     assert {len(reply) for reply in ours} == {1, 2, 3, 4}
 
 
+@pytest.mark.parametrize("use_block_verification", [False, True])
+def test_drafts_are_judged_at_their_own_temperature(device, stock, use_block_verification):
+    batch = make_batch(device, with_draft_logits=True, draft_temperature_scale=0.3)
+
+    def sample(**options):
+        options["use_block_verification"] = use_block_verification
+        return replies(*vllm_rejection.rejection_sample(*batch, **options))
+
+    draft_temperature = 0.3 * batch[8]
+    ours = sample(draft_temperature=draft_temperature)
+    with stock():
+        assert ours == sample(draft_temperature=draft_temperature)
+    assert ours != sample(), "the drafts' temperature changed no token"
+    assert any(token >= VOCAB for reply in ours for token in reply)
+
+
 def test_block_verification_recovers_from_the_weighted_residual(device, monkeypatch):
     """The weight moves the distribution too little for a few tokens to show it."""
     draw = Mock(wraps=rejection.gumbel_sample)
     monkeypatch.setattr(rejection, "gumbel_sample", draw)
-    batch = make_batch(device, with_draft_logits=True)
-    _, counts = vllm_rejection.rejection_sample(*batch, use_block_verification=True)
+    batch = make_batch(device, with_draft_logits=True, draft_temperature_scale=0.8)
+    _, counts = vllm_rejection.rejection_sample(
+        *batch, use_block_verification=True, draft_temperature=0.8 * batch[8]
+    )
 
     target, drafts, bounds, slots, temperature = (batch[i].cpu() for i in (0, 2, 3, 5, 8))
     draft_logits = batch[1].values.cpu().float()[batch[1].row_mapping.cpu()]
@@ -89,8 +109,9 @@ def test_block_verification_recovers_from_the_weighted_residual(device, monkeypa
         first, end = bounds[request : request + 2]
         if temperature[slot] == 0 or first + kept == end - 1 or drafts[first + kept + 1] < 0:
             continue
-        p = target[first:end, :VOCAB].softmax(dim=1)
-        q = (draft_logits[slot] / temperature[slot]).softmax(dim=1)
+        p = target[first:end].softmax(dim=1)
+        q = (draft_logits[slot] / (0.8 * temperature[slot])).softmax(dim=1)
+        q = torch.nn.functional.pad(q, (0, 2))
         weight = 1.0
         for step, token in enumerate(drafts[first + 1 : first + 1 + kept]):
             weight = min(1.0, weight * float(p[step, token] / q[step, token]))

@@ -80,7 +80,7 @@ def test_a_grammar_masks_only_its_own_rows(device, ints):
     # Two blocks and a part of a word. "b" has one row, so its second mask must not reach "c".
     vocab = 4096 + 45
     batch = SimpleNamespace(req_ids=["a", "b", "c"], cu_num_logits=ints([0, 2, 3, 5]))
-    worker = StructuredOutputsWorker(6, vocab, device, mask_stride=2)
+    worker = StructuredOutputsWorker(vocab, mask_stride=2)
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (4, 130), dtype=np.int32)
     source = torch.randn(5, vocab).bfloat16()
     logits = source.to(device, copy=True)

@@ -1,5 +1,7 @@
 """Sampling under Ascend's signed shifts: its distribution, its bits, and the start-up check."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import triton
@@ -65,7 +67,8 @@ def test_the_whole_sampler_keeps_the_distribution(device):
 
 def test_the_start_up_check_passes_and_lowers(device):
     sampler_check.check_sampler(device)
-    with recording() as launches, pytest.raises(AccelError):  # nothing runs
+    # No kernel runs, so the check judges whatever was left in its outputs' memory.
+    with recording() as launches, suppress(AccelError):
         sampler_check.check_sampler(device)
     assert len(launches) == 3
     assert_all_lower(launches, load_masks=True)

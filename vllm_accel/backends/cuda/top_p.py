@@ -172,10 +172,31 @@ def sample_top_p(
     num_blocks = triton.cdiv(vocab_size, _BLOCK)
     blocks = logits.new_empty(rows, _FIELDS.value, num_blocks, dtype=torch.float32)
     drawn = logits.new_empty(rows, dtype=torch.int64)
-    inputs = (logits, logits.stride(0), idx_mapping, positions, temperature, seeds)
-    _blocks_kernel[rows, num_blocks](blocks, *inputs, vocab_size, SCALED=scaled, BLOCK=_BLOCK)
+    _blocks_kernel[rows, num_blocks](
+        blocks,
+        logits,
+        logits.stride(0),
+        idx_mapping,
+        positions,
+        temperature,
+        seeds,
+        vocab_size,
+        SCALED=scaled,
+        BLOCK=_BLOCK,
+    )
     _draw_kernel[(rows,)](
-        *(drawn, blocks, *inputs, top_k, top_p, vocab_size, num_blocks),
+        drawn,
+        blocks,
+        logits,
+        logits.stride(0),
+        idx_mapping,
+        positions,
+        temperature,
+        seeds,
+        top_k,
+        top_p,
+        vocab_size,
+        num_blocks,
         SCALED=scaled,
         BLOCK=_BLOCK,
         BLOCKS=triton.next_power_of_2(num_blocks),

@@ -59,11 +59,13 @@ def judge_kernel(
     log_ratios_ptr: tl.tensor,  # written: log(p / q) of the draft token
     target_ptr: tl.tensor,
     target_stride: tl.tensor,
-    draft_ptr: tl.tensor,
     vocab_size: tl.tensor,
+    temperature_ptr: tl.tensor,
+    draft_ptr: tl.tensor,
+    draft_vocab_size: tl.tensor,
+    draft_temperature_ptr: tl.tensor,
     drafts_ptr: tl.tensor,
     pos_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     draft_offsets_ptr: tl.tensor,  # written
     norms_ptr: tl.tensor,  # written
@@ -98,11 +100,14 @@ def judge_kernel(
         if draft_ptr is not None:
             offset = tl.maximum(draft_logits_row(req_idx, draft_rows_ptr), 0) * draft_row_stride
             offset += step * draft_step_stride
-            draft_norm = _logsumexp(draft_ptr + offset, temperature, vocab_size, BLOCK)
+            draft_temperature = tl.load(draft_temperature_ptr + req_idx)
+            draft_norm = _logsumexp(draft_ptr + offset, draft_temperature, draft_vocab_size, BLOCK)
             tl.store(draft_offsets_ptr + row, offset)
             tl.store(norms_ptr + 2 * row + 1, draft_norm)
-            draft_logit = tl.load(draft_ptr + offset + token).to(tl.float32)
-            log_ratio -= draft_logit / temperature - draft_norm
+            # Only a pad row's token can lie beyond the drafter's vocabulary.
+            column = tl.minimum(token, draft_vocab_size - 1)
+            draft_logit = tl.load(draft_ptr + offset + column).to(tl.float32)
+            log_ratio -= draft_logit / draft_temperature - draft_norm
         accepted = log_ratio > tl.log(uniform)
     if synthetic_rates_ptr is not None:
         accepted = uniform < tl.load(synthetic_rates_ptr + step)
@@ -150,11 +155,13 @@ def block_kernel(
     log_ratios_ptr: tl.tensor,
     target_ptr: tl.tensor,
     target_stride: tl.tensor,
-    draft_ptr: tl.tensor,
     vocab_size: tl.tensor,
+    temperature_ptr: tl.tensor,
+    draft_ptr: tl.tensor,
+    draft_vocab_size: tl.tensor,
+    draft_temperature_ptr: tl.tensor,
     drafts_ptr: tl.tensor,
     pos_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     draft_offsets_ptr: tl.tensor,
     norms_ptr: tl.tensor,
@@ -169,9 +176,9 @@ def block_kernel(
     """
     request = tl.program_id(0)
     req_idx = tl.load(idx_mapping_ptr + request)
-    temperature = tl.load(temperature_ptr + req_idx)
-    if temperature == 0.0:
+    if tl.load(temperature_ptr + req_idx) == 0.0:
         return
+    draft_temperature = tl.load(draft_temperature_ptr + req_idx)
     first = tl.load(cu_num_logits_ptr + request).to(tl.int64)
     num_drafts = tl.load(cu_num_logits_ptr + request + 1) - tl.load(cu_num_logits_ptr + request) - 1
     num_real = num_drafts
@@ -200,7 +207,8 @@ def block_kernel(
                 for start in range(0, vocab_size, BLOCK):
                     tokens = start + tl.arange(0, BLOCK)
                     p = tl.exp(load_logits(p_ptr, tokens, vocab_size) - p_norm)
-                    q = tl.exp(load_logits(q_ptr, tokens, vocab_size) / temperature - q_norm)
+                    q_logits = load_logits(q_ptr, tokens, draft_vocab_size) / draft_temperature
+                    q = tl.exp(q_logits - q_norm)
                     mass += tl.sum(tl.maximum(weight * p - q, 0.0), axis=0)
             chance = tl.where(weight < 1.0, mass / (mass + (1.0 - weight)), 1.0)
         seed = spec_step_seed(tl.load(seed_ptr + req_idx), step)

@@ -76,6 +76,8 @@ def _block_inputs_kernel(
     inside = offsets < tl.minimum(query_len, tl.maximum(max_num_tokens - base, 0))
     positions = first + kept + offsets
     slots = _slots(table_ptr, table_width, positions, block_size, block_stride)
+    # Past the limit, the table's last block would give the slot of an earlier position.
+    slots = tl.where(positions < max_model_len, slots, _PAD_SLOT)
     tokens = tl.where(real, tl.where(offsets == 0, anchor, mask_token), 0)
     clamped = tl.where(real, tl.minimum(positions, max_model_len - 1), 0).to(tl.int64)
     tl.store(input_ids_ptr + base + offsets, tokens, mask=inside)
@@ -131,14 +133,34 @@ def prepare_dflash_inputs(
     if temperature is not input_temperature:
         temperature.copy_(input_temperature)
         seeds.copy_(input_seeds)
-    inputs, batch = input_buffers, input_batch
     _block_inputs_kernel[(max_num_reqs,)](
-        *(inputs.input_ids, inputs.positions, inputs.is_padding.view(torch.int8)),
-        *(query_slot_mapping, context_positions, context_slot_mapping),
-        *(inputs.query_start_loc, inputs.seq_lens, sample_indices, sample_pos, sample_idx_mapping),
-        *(batch.positions, batch.query_start_loc, batch.idx_mapping, num_sampled, num_rejected),
-        *(last_sampled, next_prefill_tokens, block_table, block_table.stride(0)),
-        *(block_size, block_stride, parallel_drafting_token_id, max_num_tokens, max_model_len),
-        *(num_reqs_override or batch.num_reqs, num_query_per_req, num_speculative_steps),
+        input_ids_ptr=input_buffers.input_ids,
+        positions_ptr=input_buffers.positions,
+        is_padding_ptr=input_buffers.is_padding.view(torch.int8),
+        slots_ptr=query_slot_mapping,
+        context_positions_ptr=context_positions,
+        context_slots_ptr=context_slot_mapping,
+        query_start_loc_ptr=input_buffers.query_start_loc,
+        seq_lens_ptr=input_buffers.seq_lens,
+        sample_indices_ptr=sample_indices,
+        sample_pos_ptr=sample_pos,
+        sample_idx_mapping_ptr=sample_idx_mapping,
+        target_positions_ptr=input_batch.positions,
+        target_query_start_loc_ptr=input_batch.query_start_loc,
+        idx_mapping_ptr=input_batch.idx_mapping,
+        num_sampled_ptr=num_sampled,
+        num_rejected_ptr=num_rejected,
+        last_sampled_ptr=last_sampled,
+        next_prefill_tokens_ptr=next_prefill_tokens,
+        table_ptr=block_table,
+        table_width=block_table.stride(0),
+        block_size=block_size,
+        block_stride=block_stride,
+        mask_token=parallel_drafting_token_id,
+        max_num_tokens=max_num_tokens,
+        max_model_len=max_model_len,
+        num_reqs=num_reqs_override or input_batch.num_reqs,
+        query_len=num_query_per_req,
+        depth=num_speculative_steps,
         BLOCK=max(32, triton.next_power_of_2(num_query_per_req)),
     )

@@ -114,14 +114,25 @@ def _convolve(
 ) -> torch.Tensor:
     (num_tokens, dim), out = x.shape, x.new_empty(x.shape)
     assert weight.shape[1] == 4 and x.stride(1) == cache.stride(1) == 1
-    data, parts = (x, x.stride(0), weight.T.contiguous(), out), triton.cdiv(dim, _CHANNELS)
+    taps, parts = weight.T.contiguous(), triton.cdiv(dim, _CHANNELS)
     if prefill:
         _all_tokens_kernel[triton.cdiv(num_tokens, _TOKENS), parts](
-            *data, num_tokens, dim, _TOKENS, _CHANNELS
+            x, x.stride(0), taps, out, num_tokens, dim, _TOKENS, _CHANNELS
         )
-    rows = (starts, blocks, blocks.stride(0), resume)
     _from_state_kernel[len(blocks), parts](
-        *data, cache, cache.stride(0), *rows, prefill, dim, _CHANNELS
+        x,
+        x.stride(0),
+        taps,
+        out,
+        cache,
+        cache.stride(0),
+        starts,
+        blocks,
+        blocks.stride(0),
+        resume,
+        PREFILL=prefill,
+        DIM=dim,
+        CHANNELS=_CHANNELS,
     )
     return out
 
@@ -138,8 +149,9 @@ def prefill(
     **_: object,
 ) -> torch.Tensor:
     assert bias is None and activation == "silu"
-    rows = (query_start_loc, cache_indices, has_initial_state)
-    return _convolve(x.T, weight, conv_states, *rows, prefill=True).T
+    return _convolve(
+        x.T, weight, conv_states, query_start_loc, cache_indices, has_initial_state, prefill=True
+    ).T
 
 
 def decode(
@@ -154,5 +166,12 @@ def decode(
     **_: object,
 ) -> torch.Tensor:
     assert bias is None and activation == "silu"
-    rows = (query_start_loc, conv_state_indices, num_accepted_tokens)
-    return _convolve(x, weight, conv_state, *rows, prefill=False)
+    return _convolve(
+        x,
+        weight,
+        conv_state,
+        query_start_loc,
+        conv_state_indices,
+        num_accepted_tokens,
+        prefill=False,
+    )

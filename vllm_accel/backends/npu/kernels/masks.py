@@ -1,7 +1,5 @@
 """Ruling tokens out: top-k, top-p and grammars."""
 
-from typing import NoReturn
-
 import torch
 import torch_npu
 from vllm.triton_utils import tl, triton
@@ -14,7 +12,6 @@ def top_k_top_p(
     logits: torch.Tensor,  # [num_rows, vocab_size], may be changed in place
     k: torch.Tensor | None,  # [num_rows]: the size of the vocabulary means no top-k
     p: torch.Tensor | None,  # [num_rows]
-    has_topp_only_rows: bool = True,
 ) -> torch.Tensor:
     """Top-k, then top-p. Tokens that tie with the k-th are all kept."""
 
@@ -32,11 +29,6 @@ def top_k_top_p(
     for start in range(0, len(logits), step):
         logits[start : start + step] = masked(slice(start, start + step))
     return logits
-
-
-def never_launched(*args: object) -> NoReturn:
-    """Gives vLLM's warm-up nothing to compile for a kernel whose only caller is replaced."""
-    raise AssertionError("vLLM launched a kernel that does not lower for Ascend")
 
 
 @triton.heuristics({"BLOCK_SIZE": lambda args: 4096})

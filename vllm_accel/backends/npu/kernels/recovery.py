@@ -16,12 +16,13 @@ def residual_kernel(
     log_weights_ptr: tl.tensor,
     target_ptr: tl.tensor,
     target_stride: tl.tensor,
-    draft_ptr: tl.tensor,
     vocab_size: tl.tensor,
+    temperature_ptr: tl.tensor,
+    draft_ptr: tl.tensor,
+    draft_vocab_size: tl.tensor,
+    draft_temperature_ptr: tl.tensor,
     drafts_ptr: tl.tensor,
     pos_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
-    seed_ptr: tl.tensor,
     draft_offsets_ptr: tl.tensor,
     norms_ptr: tl.tensor,
     idx_mapping_ptr: tl.tensor,
@@ -33,7 +34,8 @@ def residual_kernel(
     row = tl.load(cu_num_logits_ptr + request).to(tl.int64) + tl.load(counts_ptr + request)
     last = tl.load(cu_num_logits_ptr + request + 1) - 1
     draft = tl.load(drafts_ptr + tl.minimum(row + 1, last))
-    temperature = tl.load(temperature_ptr + tl.load(idx_mapping_ptr + request))
+    req_idx = tl.load(idx_mapping_ptr + request)
+    temperature = tl.load(temperature_ptr + req_idx)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits = load_logits(target_ptr + row * target_stride, tokens, vocab_size)
 
@@ -45,7 +47,8 @@ def residual_kernel(
             if log_weights_ptr is not None:
                 log_p += tl.load(log_weights_ptr + request)
             q_ptr = draft_ptr + tl.load(draft_offsets_ptr + row)
-            log_q = load_logits(q_ptr, tokens, vocab_size) / temperature
+            draft_temperature = tl.load(draft_temperature_ptr + req_idx)
+            log_q = load_logits(q_ptr, tokens, draft_vocab_size) / draft_temperature
             log_q -= tl.load(norms_ptr + 2 * row + 1)
             excess = log_p + tl.log(1.0 - tl.exp(log_q - log_p))
             logits = tl.where(log_p > log_q, excess, float("-inf"))

@@ -48,14 +48,20 @@ def update(
     # vLLM's warm-up gives `a` and `b` a batch dimension, and each block as one padded row.
     a, b, shape = a.flatten(0, -2), b.flatten(0, -2), torch.Size([*v.shape[2:], k.shape[3]])
     state = initial_state.flatten(1)[:, : shape.numel()].unflatten(1, shape)
-    gates = (A_log, a, b, dt_bias)
     blocks = ssm_state_indices if ssm_state_indices.dim() == 2 else ssm_state_indices[:, None]
     if _fits(a, state, blocks.shape[1], beta_scale):
         q, k, v = (x[0].flatten(1) for x in (q, k, v))
-        requests = (blocks[: len(cu_seqlens) - 1], cu_seqlens, num_accepted_tokens)
-        return _run(q, k, v, *gates, state, *requests)[None], state
+        blocks = blocks[: len(cu_seqlens) - 1]
+        output = _run(q, k, v, A_log, a, b, dt_bias, state, blocks, cu_seqlens, num_accepted_tokens)
+        return output[None], state
     result: tuple[Tensor, Tensor] = _triton_update(
-        *(*gates, q, k, v),
+        A_log,
+        a,
+        b,
+        dt_bias,
+        q,
+        k,
+        v,
         initial_state=state,
         cu_seqlens=cu_seqlens,
         ssm_state_indices=ssm_state_indices,
@@ -172,16 +178,47 @@ def _run(
         v.new_empty(size, dtype=torch.int32) for size in (tokens, num_reqs, num_reqs)
     )
     prepare_kernel[(num_reqs,)](
-        *(query, key, value, g, beta, token_blocks, lengths, new_accepted),
-        *(q, q.stride(0), k, k.stride(0), v, v.stride(0), a, a.stride(0), b, b.stride(0)),
-        *(A_log, dt_bias, state, state.stride(0), blocks, blocks.stride(0)),
-        *(query_start_loc, accepted, tokens // num_reqs),
-        *(key_heads, key_size, heads, value_size),
-        *map(triton.next_power_of_2, (key_heads, key_size, heads)),
+        query,
+        key,
+        value,
+        g,
+        beta,
+        token_blocks,
+        lengths,
+        new_accepted,
+        q,
+        q.stride(0),
+        k,
+        k.stride(0),
+        v,
+        v.stride(0),
+        a,
+        a.stride(0),
+        b,
+        b.stride(0),
+        A_log,
+        dt_bias,
+        state,
+        state.stride(0),
+        blocks,
+        blocks.stride(0),
+        query_start_loc,
+        accepted,
+        tokens // num_reqs,
+        key_heads,
+        key_size,
+        heads,
+        value_size,
+        triton.next_power_of_2(key_heads),
+        triton.next_power_of_2(key_size),
+        triton.next_power_of_2(heads),
         _COPY_BLOCK,
     )
     output: Tensor = torch_npu.npu_recurrent_gated_delta_rule(
-        *(query, key, value, state),
+        query,
+        key,
+        value,
+        state,
         beta=beta,
         scale=key_size**-0.5,
         actual_seq_lengths=lengths,
@@ -210,8 +247,14 @@ def _normalise(
 
 @triton.jit(
     do_not_specialize=[
-        *("a_ptr", "a_stride", "b_ptr", "b_stride", "blocks_ptr", "query_start_loc_ptr"),
-        *("accepted_ptr", "pad_length"),
+        "a_ptr",
+        "a_stride",
+        "b_ptr",
+        "b_stride",
+        "blocks_ptr",
+        "query_start_loc_ptr",
+        "accepted_ptr",
+        "pad_length",
     ]
 )
 def prepare_kernel(

@@ -12,13 +12,14 @@ def gather_states(
     cache: torch.Tensor,  # [num_blocks, ...], with gaps between its blocks
     blocks: torch.Tensor,  # [num_reqs]
     has_state: torch.Tensor,  # [num_reqs]; the others get zeros
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     states = cache.new_empty(len(blocks), *cache.shape[1:])
     size = states.stride(0)
     gather_kernel[triton.cdiv(size, _BLOCK), len(blocks)](
         states, cache, cache.stride(0), blocks.contiguous(), has_state.contiguous(), size, _BLOCK
     )
-    return states
+    return states.to(dtype or cache.dtype)
 
 
 def scatter_states(cache: torch.Tensor, states: torch.Tensor, blocks: torch.Tensor) -> None:
@@ -60,7 +61,8 @@ def scatter_kernel(
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     state = tl.load(states_ptr + request * size + offsets, offsets < size)
     block = tl.load(blocks_ptr + request).to(tl.int64)
-    tl.store(cache_ptr + block * cache_stride + offsets, state, offsets < size)
+    if block != 0:  # A pad row has the null block, which attention layers read too.
+        tl.store(cache_ptr + block * cache_stride + offsets, state, offsets < size)
 
 
 @triton.jit(do_not_specialize=["num_reqs"])
@@ -178,7 +180,22 @@ def save_at_edge(
 ) -> None:
     """Where the accepted tokens filled a block, leave it the state after its last token."""
     _save_at_edge_kernel[num_reqs, len(row_strides)](
-        *(idx_mapping, num_accepted, new_num_accepted, columns, num_computed, tables, table_stride),
-        *(addresses, block_strides, element_sizes, inner_sizes, conv_widths, groups),
-        *(row_counts, row_strides, block_size, COPY_BLOCK_SIZE, CONV_STATE_DIM_FIRST),
+        idx_mapping,
+        num_accepted,
+        new_num_accepted,
+        columns,
+        num_computed,
+        tables,
+        table_stride,
+        addresses,
+        block_strides,
+        element_sizes,
+        inner_sizes,
+        conv_widths,
+        groups,
+        row_counts,
+        row_strides,
+        block_size,
+        COPY_BLOCK_SIZE,
+        CONV_STATE_DIM_FIRST,
     )
