@@ -51,10 +51,18 @@ def test_a_misspelt_device_is_not_replaced_by_the_one_that_is_there():
     assert "--device nup: no such device" in refusal(run(*SIMULATE, *SERVE, "--device=nup"))
 
 
-def test_another_vllm(tmp_path):
-    install(tmp_path, "vllm", "0.36.1")
-    result = run(*SERVE, "--device", "cuda", PYTHONPATH=tmp_path)
-    assert "0.36.1 is installed" in refusal(result)
+def test_another_vllm_stops_a_command_that_asks_for_us(tmp_path):
+    install(tmp_path, "vllm", "0.20.1")
+    result = run(*SERVE, "--speculative-config", '{"method": "auto"}', PYTHONPATH=tmp_path)
+    assert "0.20.1 is installed" in refusal(result)
+
+
+@pytest.mark.skipif(find_spec("torch_npu") is not None, reason="this machine has torch_npu")
+def test_another_vllm_otherwise_runs_as_stock_after_one_warning(tmp_path):
+    install(tmp_path, "vllm", "0.20.1")
+    result = run(sys.executable, "-c", RESOLVE, PYTHONPATH=tmp_path)
+    assert result.stdout.splitlines()[-1].startswith("vllm.platforms."), result.stderr
+    assert (result.stdout + result.stderr).count("0.20.1 is installed") == 1
 
 
 def test_a_second_platform_plugin(tmp_path):

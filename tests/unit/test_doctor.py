@@ -41,13 +41,13 @@ def found(name):
 )
 def test_it_reports_on_a_vllm_that_does_not_import(tmp_path, capfd, source, words):
     (tmp_path / "vllm.py").write_text(source)
-    install(tmp_path, "vllm", "0.36.1")
+    install(tmp_path, "vllm", "0.20.1")
     assert main(["doctor", "some-model", "--json"]) == 1
     report = json.loads(capfd.readouterr().out)
     errors = {c["name"]: c["message"] for c in report["checks"] if c["status"] == "error"}
     assert (report["version"], report["ok"], report["plan"]) == (1, False, None)
     assert words in errors["import"]
-    assert "0.36.1 is installed" in errors["vllm"]
+    assert "0.20.1 is installed" in errors["vllm"]
 
 
 def test_packages_that_do_not_go_together(tmp_path):

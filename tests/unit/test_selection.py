@@ -12,7 +12,7 @@ import pytest
 import vllm_accel
 from vllm_accel.compat import version
 from vllm_accel.errors import AccelError
-from vllm_accel.platform import selection
+from vllm_accel.platform import our_settings, selection  # noqa: F401 (before `machine` runs)
 from vllm_accel.platform.failed import FailedPlatform
 
 VARIABLE = "VLLM_ACCEL_DEVICE"
@@ -25,7 +25,7 @@ class Machine:
 
     def __init__(self):
         self.gpu = self.npu = self.cann = self.torch_npu = True
-        self.vllm_version = "0.35.0"
+        self.vllm_version = f"{version.VLLM_SERIES}.0"
         self.plugins = {}
         self.envs = SimpleNamespace(environment_variables={}, VLLM_PLUGINS=None)
 
@@ -120,7 +120,7 @@ def test_the_probe_goes_on_to_cuda(machine, missing):
 
 def test_with_no_accelerator_the_plugin_stays_out(machine):
     machine.gpu = machine.cann = False
-    machine.vllm_version, machine.plugins = "0.20.0", {"other": lambda: "Platform"}
+    machine.plugins = {"other": lambda: "Platform"}
     assert machine.run("vllm serve m") is None
     assert VARIABLE not in os.environ
     assert "Leave the flag out" in machine.refusal("vllm serve m --device auto")
@@ -135,8 +135,7 @@ def test_with_no_accelerator_the_plugin_stays_out(machine):
         ({"gpu": False}, "cuda", "nvidia-smi"),
         ({}, "gpu", "--device gpu: no such device"),
         ({}, "", "no such device"),
-        ({"vllm_version": "0.36.0"}, "cuda", "0.36.0 is installed"),
-        ({"vllm_version": "0.36.0"}, "auto", "0.36.0 is installed"),
+        ({"vllm_version": "0.20.1"}, "npu", "0.20.1 is installed"),
         ({"plugins": {"ascend": lambda: "Platform"}}, "npu", "VLLM_PLUGINS=accel"),
     ],
 )
@@ -146,6 +145,73 @@ def test_a_command_ends_with_one_line_and_takes_no_other_device(machine, change,
     assert words in message
     assert "\n" not in message
     assert VARIABLE not in os.environ
+
+
+@pytest.fixture
+def gpu_with_another_vllm(machine):
+    machine.vllm_version, machine.cann = "0.99.0", False
+    # Nothing of that vLLM's may be relied on.
+    sys.modules["vllm"] = sys.modules["vllm.platforms"] = None
+    return machine
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm serve m",
+        "vllm serve lookup --dtype auto --device-ids 0 --tool-call-parser none",
+        'vllm serve m --speculative-config {"method":"eagle3","model":"lookup"}',
+        'vllm serve m --additional-config {"lookup":true} -sc {broken',
+        "app.py --device cuda",
+    ],
+)
+def test_another_vllm_runs_as_stock_after_one_warning(gpu_with_another_vllm, caplog, line):
+    assert gpu_with_another_vllm.run(line) is None
+    assert gpu_with_another_vllm.run("-c") is None, "a child process"
+    (warning,) = caplog.messages
+    assert "stock vLLM" in warning and "0.99.0 is installed" in warning
+    assert VARIABLE not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--device cuda", "--device cuda"),
+        ("--device=auto", "--device auto"),
+        ('--speculative-config {"method":"auto"}', 'the method "auto"'),
+        ('--speculative_config={"method":"none"}', 'the method "none"'),
+        ("--spec-method lookup", 'the method "lookup"'),
+        ("-sc.method=auto", 'the method "auto"'),
+        ('-sc {"method":"eagle","tree-nodes":0}', 'the key "tree_nodes"'),
+        ("--speculative-config.lean_drafter true", 'the key "lean_drafter"'),
+        ('--additional-config {"vllm_accel":{"fused_target":false}}', 'the key "vllm_accel"'),
+        ("--worker-cls vllm_accel.worker.v2.worker.AccelWorker", "AccelWorker"),
+    ],
+)
+def test_another_vllm_stops_a_command_that_asks_for_us(gpu_with_another_vllm, caplog, flags, named):
+    message = gpu_with_another_vllm.refusal(f"vllm serve m {flags}")
+    assert "0.99.0 is installed" in message and message.endswith(f"{named}.")
+    assert "\n" not in message
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "text", ["speculative-config:\n  method: auto", """speculative_config: '{"method": "auto"}'"""]
+)
+def test_another_vllm_stops_for_a_config_file_too(gpu_with_another_vllm, tmp_path, text):
+    (config := tmp_path / "serve.yaml").write_text(text)
+    line = f"vllm serve m --config {config}"
+    assert 'the method "auto"' in gpu_with_another_vllm.refusal(line)
+    assert gpu_with_another_vllm.run(f"{line} -sc.method ngram") is None
+
+
+def test_another_vllm_stops_for_our_variable_and_on_an_npu(gpu_with_another_vllm):
+    os.environ[VARIABLE] = "cuda"
+    assert f"remove {VARIABLE}=cuda" in gpu_with_another_vllm.refusal("vllm serve m")
+    del os.environ[VARIABLE]
+    gpu_with_another_vllm.cann = True
+    message = gpu_with_another_vllm.refusal("vllm serve m")
+    assert "0.99.0 is installed" in message and "stock" not in message
 
 
 def test_plugins_that_are_idle_broken_or_not_allowed_are_no_rivals(machine):

@@ -1,11 +1,14 @@
 """Tells a tool whether vLLM has taken one of our platforms."""
 
+from vllm_accel.compat.version import check_vllm_version
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.selection import DEVICES
 
 
 def require_our_platform() -> str:
     """Import vLLM, and return the kind and name of its device."""
+    check_vllm_version()
+
     import torch
     from vllm.platforms import current_platform
 

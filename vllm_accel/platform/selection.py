@@ -6,18 +6,21 @@ arguments. So this module reads them itself, and imports other packages only ins
 
 import argparse
 import ctypes
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from vllm_accel.compat.version import check_vllm_version
+from vllm_accel.compat.version import describe_mismatch, vllm_is_supported
 from vllm_accel.errors import AccelError
 
 DEVICE_VARIABLE = "VLLM_ACCEL_DEVICE"
 PLUGIN_NAME = "accel"
+# vLLM may call the entry point twice in each of its processes, and they all inherit this.
+_WARNED_VARIABLE = "_VLLM_ACCEL_WARNED"
 _SIMULATOR_HINT = "To try a simulated NPU, put `vllm-accel simulate --` before the command."
 
 
@@ -67,6 +70,10 @@ _CHOICES = ("auto", *sorted(DEVICES))
 
 def select_platform() -> str | None:
     """Choose the device for this process and its children, and name its platform class."""
+    if not vllm_is_supported():
+        _leave_to_stock_vllm()
+        return None
+
     from vllm import envs
 
     # vLLM warns of any VLLM_* variable that is not in its table.
@@ -120,18 +127,38 @@ def _named_device(flag: str | None) -> tuple[str, str] | None:
     return None
 
 
+def _leave_to_stock_vllm() -> None:
+    """Let a vLLM that we do not support run without us, unless the command needs us."""
+    from vllm_accel.platform.our_settings import find_our_setting
+
+    arguments = vllm_arguments() or []
+    flag = _device_flag(arguments)
+    if expected_device(flag or "auto") == "npu":
+        raise AccelError(describe_mismatch())  # Stock vLLM has no platform for an NPU.
+    asked = find_our_setting(arguments, _config_file(arguments))
+    if flag is not None:
+        asked = f"--device {flag}"
+    elif named := _named_device(None):
+        _, asked = named
+    if asked:
+        raise AccelError(f"{describe_mismatch()} For stock vLLM, remove {asked}.")
+    if _WARNED_VARIABLE not in os.environ:
+        os.environ[_WARNED_VARIABLE] = "1"
+        logging.getLogger(__name__).warning(
+            "vllm_accel is off, and this is stock vLLM. %s", describe_mismatch()
+        )
+
+
 def _choose_device() -> str | None:
-    flag = _flag(vllm_arguments() or [])
+    flag = _device_flag(vllm_arguments() or [])
     if named := _named_device(flag):
         name, words = named
-        check_vllm_version()
         if reason := DEVICES[name].why_missing():
             raise AccelError(f"{words} cannot be used: {reason}. {_SIMULATOR_HINT}")
         return name
 
     for name, device in DEVICES.items():
         if device.why_missing() is None:
-            check_vllm_version()
             return name
     if flag is not None:
         # Only our platforms add the flag, so vLLM would reject it with a puzzling message.
@@ -142,23 +169,32 @@ def _choose_device() -> str | None:
     return None
 
 
-def _flag(arguments: Sequence[str]) -> str | None:
+def _device_flag(arguments: Sequence[str]) -> str | None:
     """The value of `--device`. As in vLLM, the command line wins over a `--config` file."""
+    if (device := _value_of("--device", arguments)) is not None:
+        return device
+    settings = _config_file(arguments)
+    return str(settings["device"]) if "device" in settings else None
+
+
+def _value_of(flag: str, arguments: Sequence[str]) -> str | None:
     # Exact names only: `--device-ids` is vLLM's.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--device", nargs="?", const="")
-    parser.add_argument("--config", nargs="?")
-    given, _ = parser.parse_known_args(arguments)
-    if given.device is not None or given.config is None:
-        return given.device
+    parser.add_argument(flag, dest="value", nargs="?", const="")
+    return parser.parse_known_args(arguments)[0].value
+
+
+def _config_file(arguments: Sequence[str]) -> dict[str, Any]:
+    if not (path := _value_of("--config", arguments)):
+        return {}
 
     import yaml
 
     try:
-        settings = yaml.safe_load(Path(given.config).read_bytes())
+        settings = yaml.safe_load(Path(path).read_bytes())
     except (OSError, yaml.YAMLError) as error:
-        raise AccelError(f"--config {given.config} cannot be read: {error}") from error
-    return str(settings["device"]) if isinstance(settings, dict) and "device" in settings else None
+        raise AccelError(f"--config {path} cannot be read: {error}") from error
+    return settings if isinstance(settings, dict) else {}
 
 
 def _refuse_other_plugins() -> None:
