@@ -6,6 +6,7 @@ from itertools import count
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_committable_kv_blocks
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 from vllm.v1.worker.gpu_worker import Worker
@@ -74,20 +75,37 @@ class WarmupRunner:
         self, step: SchedulerOutput, name: str, cached: int, tokens: int, sampling: SamplingParams
     ) -> None:
         token_ids = [0] * (cached + tokens)
+        block_ids = self._blocks(len(token_ids) + self._runner.decode_query_len)
         step.num_scheduled_tokens[name] = tokens
+        if cached:
+            step.mamba_prefill_checkpoints = self._checkpoints(name, cached, tokens, block_ids)
         step.scheduled_new_reqs.append(
             NewRequestData(
                 req_id=name,
                 prompt_token_ids=token_ids,
                 prefill_token_ids=token_ids,
                 num_computed_tokens=cached,
-                block_ids=self._blocks(len(token_ids) + self._runner.decode_query_len),
+                block_ids=block_ids,
                 sampling_params=sampling,
                 pooling_params=None,
                 lora_request=None,
                 mm_features=[],
             )
         )
+
+    def _checkpoints(
+        self, name: str, cached: int, tokens: int, block_ids: tuple[list[int], ...]
+    ) -> dict[int, dict[str, tuple[int, int]]]:
+        """Have recurrent layers save their state at the next block's edge, as a scheduler would."""
+        checkpoints = {}
+        for index, group in enumerate(self._runner.kv_cache_config.kv_cache_groups):
+            params = group.manager_config.params
+            if isinstance(params, MambaManager.Params) and params.prefill_checkpoint_alignment:
+                offset = group.block_size - cached % group.block_size
+                if offset < tokens and offset % params.prefill_checkpoint_alignment == 0:
+                    block = block_ids[index][cached // group.block_size]
+                    checkpoints[index] = {name: (offset, block)}
+        return checkpoints
 
     def _blocks(self, tokens: int) -> tuple[list[int], ...]:
         # Nobody reads the replies, so requests may share the blocks of a small cache.
