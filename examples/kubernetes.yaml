@@ -21,7 +21,7 @@ spec:
       terminationGracePeriodSeconds: 90
       containers:
         - name: server
-          image: vllm-accel:0.1.0 # an image of yours that has vllm_accel installed
+          image: vllm-accel:0.2.0 # an image of yours that has vllm_accel installed
           command: [vllm, serve]
           args:
             - Qwen/Qwen3.5-9B
