@@ -78,7 +78,7 @@ lint: .venv/.ready
 test-unit: .venv/.ready
 	$(PYTEST) tests/unit $(QUICK)
 
-NEED_AN_NPU := tests/npu $(wildcard tests/contract/test_torch_npu*.py)
+NEED_AN_NPU := tests/npu tests/contract/test_vllm_overrides.py $(wildcard tests/contract/test_torch_npu*.py)
 
 test-host: .venv/.ready
 	$(PYTEST) $(addprefix --ignore=,$(NEED_AN_NPU) tests/simulator tests/device tests/ascend) \

@@ -83,7 +83,12 @@ def test_the_sampler_has_the_processors_that_the_round_graph_checks():
 
 
 def test_the_top_k_scratch_buffers_are_where_the_round_graph_holds_them():
-    assert "_TRITON_BUFFER_CACHE" in topk_topp_triton.apply_top_k_top_p_triton.__code__.co_names
+    """vLLM replaces them for a wider batch, which would free what an earlier graph uses."""
+    with patch.dict(topk_topp_triton._BUFFERS, clear=True), patch.dict(topk_topp_triton._SYNC):
+        scratch = topk_topp_triton.buffers(torch.device("cpu"), rows=1, vocab=256)
+        (held,) = topk_topp_triton._BUFFERS.values()
+    assert held is scratch
+    assert all(isinstance(each, torch.Tensor) for each in held.values())
 
 
 def test_the_gated_delta_net_builder_uploads_through_the_name_we_patch():

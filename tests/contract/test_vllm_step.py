@@ -1,7 +1,7 @@
 """The fast path takes the place of most of vLLM's step, so it must know all that a step calls.
 
 When this fails, vLLM has gained or lost per-step work. Do that work in the round, or keep the
-feature off the fast path in `round/support.py`, and then list the call here.
+feature off the fast path in `config/gains.py`, and then list the call here.
 """
 
 import ast
@@ -27,17 +27,20 @@ CALLS = {
         kv_connector.pre_forward kv_connector.finish_forward kv_connector.post_forward
         kv_connector.transfer_results_taker kv_connector.finalize_step sample
         _get_num_drafted_and_verified postprocess_sampled draft_context speculator.propose
-        draft_tokens_handler.set_draft_tokens""",
+        draft_tokens_handler.set_draft_tokens kv_connector.handle_preemptions
+        kv_connector.add_kv_checksums""",
     "these serve prompts, dummy runs, or passes with no full graph": """
         prepare_dummy_attn model_state.dummy_inputs_embeds model cudagraph_manager.run_pw_graph
         prompt_logprobs_worker.compute_prompt_logprobs model_state.gather_mm_embeddings
-        prompt_logprobs_worker.compute_prompt_token_id_logprobs""",
+        prompt_logprobs_worker.compute_prompt_token_id_logprobs
+        kv_cache_config.num_blocks_per_group""",
     "these serve features that keep an engine off the fast path": """
         aux_output_connector.begin_step aux_output_connector.prepare_output
         ec_connector.maybe_get_output eplb.prepare_forward ubatch_runner.prepare ubatch_runner.run
         pcp_manager.get_num_tokens_for_dispatch pcp_manager.prepare_inputs_for_capture_or_profile
-        pcp_manager.restore_for_sampling pcp_manager.sync_drafts intermediate_tensors.tensors.items
-        pp_handler.add_upstream_aux_hidden_states pp_handler.receive_positions pp_handler.receive
+        pcp_manager.restore_for_sampling pcp_manager.sync_drafts
+        pp_handler.add_upstream_aux_hidden_states pp_handler.prepare_intermediate_tensors
+        pp_handler.receive adaptive_verification.refill_draft_budget
         pp_handler.relay_aux_hidden_states pp_handler.send_positions pp_handler.broadcast
         pp_handler.broadcast_drafts postprocess_num_computed_tokens model_state.postprocess_state
         step_timing.forward_start step_timing.record_batch adaptive_verification.record_confidences
