@@ -89,6 +89,7 @@ def build(flags, variables):
     from vllm_accel.config.gains import Gain, Settings, obstacles
     from vllm_accel.config.options import SpeculationOptions, draft_depths
     from vllm_accel.errors import AccelError
+    from vllm_accel.round.matching import verifies_by_matching
 
     _Lines.lines.clear()
     try:
@@ -105,6 +106,7 @@ def build(flags, variables):
     draft = speculation and speculation.draft_model_config
     facts = {
         "options": SpeculationOptions.of(config),
+        "matching": verifies_by_matching(config),
         "model": config.model_config.model,
         "max_model_len": config.model_config.max_model_len,
         "max_num_seqs": config.scheduler_config.max_num_seqs,

@@ -81,6 +81,7 @@ def test_a_mamba2_hybrid_gets_one_depth(build, tmp_path):
         write(tmp_path, LLAMA | nemotron | {"mtp_hybrid_override_pattern": "*E"}), method="auto"
     )
     assert (built.method, built.depths) == ("mtp", [3]), built.error
+    assert built.facts["matching"], "a seeded reply would differ from that of no drafter"
 
 
 @pytest.mark.parametrize(

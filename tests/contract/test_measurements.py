@@ -13,8 +13,9 @@ from vllm_accel.scheduling.messages import (
     WithMeasurements,
     measurements_of,
 )
+from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 
-TREE = {"tree_nodes": 15, "chain_accepted": [1]}
+TREE = {"tree": DraftShape(3, 15), "chain_accepted": [1]}
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ TREE = {"tree_nodes": 15, "chain_accepted": [1]}
 )
 def test_measurements_add_up_and_reach_another_process(kind, earlier):
     pending = Mock(get_output=lambda: kind(req_ids=["a"], sampled_token_ids=[[5, 6]]))
-    later = {"tried": [4, 2], "costs": {0: [(1, 0.005)]}}
+    later = {"tried": [4, 2], "costs": {NO_DRAFTS: [(1, 0.005)]}}
     for name, value in later.items():
         pending = WithMeasurements(pending, lambda to, n=name, v=value: setattr(to, n, v))
 

@@ -36,7 +36,7 @@ FEW = {"allowed_token_ids": [3, 4]}
 
 @contextmanager
 def trials_noted(host):
-    policy, reports = host.scheduler.depth_policy, host.notes.setdefault("trials", [])
+    policy, reports = host.scheduler.auto.policy, host.notes.setdefault("trials", [])
     with patch.object(policy, "observe_trials", lambda *report: reports.append(report)):
         yield
 

@@ -13,7 +13,9 @@ from vllm_accel.compilation.plan import size_grid
 from vllm_accel.scheduling.acceptance import Acceptance
 from vllm_accel.scheduling.costs import CostModel, Load, without_noise
 from vllm_accel.scheduling.policy import DepthPolicy
+from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 
+chain = DraftShape.chain
 DEPTHS = (0, 1, 2, 3, 5, 7)
 GOOD = (0.79, 0.57, 0.43, 0.29, 0.24, 0.14, 0.08)
 POOR = tuple(0.05**position for position in range(1, 8))
@@ -36,7 +38,9 @@ def recurrent_round(requests, depth, context):
 
 def table():
     return {
-        depth: [(n, pad_round(n, depth)) for n in size_grid(256, 4) if n * (depth + 1) <= 1024]
+        chain(depth): [
+            (n, pad_round(n, depth)) for n in size_grid(256, 4) if n * (depth + 1) <= 1024
+        ]
         for depth in DEPTHS
     }
 
@@ -55,17 +59,17 @@ class Machine:
         now, tokens, depths = 0.0, 0.0, []
         while now < seconds:
             load = Load(requests, context + growth * len(depths))
-            depth = self.policy.choose(load)
+            depth = self.policy.choose(load).depth
             cost = self.true_round(requests, depth, load.context)
             stall = 3 if self.rng.random() < 0.02 else 1
-            self.policy.costs.observe(load, depth, cost * self.rng.gauss(1, 0.01) * stall)
+            self.policy.costs.observe(load, chain(depth), cost * self.rng.gauss(1, 0.01) * stall)
             if depth:
                 draws = (self.rng.random() for _ in range(requests))
                 self.policy.acceptance.observe(
                     Counter((depth, sum(u < rate for rate in rates[:depth])) for u in draws)
                 )
             now, tokens = now + cost, tokens + requests * (1 + sum(rates[:depth]))
-            depths.append(self.policy.depth)
+            depths.append(self.policy.shape.depth)
         return tokens / now, depths
 
     def best(self, requests, rates, context=256):
@@ -105,16 +109,16 @@ def test_it_follows_a_swinging_load(seed):
 def test_it_notices_when_drafting_pays_again(requests, seed):
     machine = Machine(seed, recurrent_round)
     machine.run(5, requests, [0.0] * 7)
-    assert machine.policy.depth == 0
+    assert machine.policy.shape == NO_DRAFTS
     machine.run(6, requests, GOOD)
-    assert machine.policy.depth > 0
+    assert machine.policy.shape.depth > 0
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_long_stall_does_not_rule_a_depth_out(seed):
     machine = Machine(seed)
     for _ in range(5):
-        machine.policy.costs.observe(Load(1, 256), 5, 3 * dense_round(1, 5, 256))
+        machine.policy.costs.observe(Load(1, 256), chain(5), 3 * dense_round(1, 5, 256))
     machine.run(1, 1, GOOD)
     assert machine.run(3, 1, GOOD)[0] >= 0.97 * machine.best(1, GOOD)
 
@@ -122,14 +126,42 @@ def test_a_long_stall_does_not_rule_a_depth_out(seed):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("rates", [GOOD, POOR])
 @pytest.mark.parametrize(
-    "spoil", [lambda t: 2 * t, lambda t: 0.05, lambda t: 1.08 * t, lambda t: 1e-6]
+    "spoil",
+    [lambda t: 2 * t, lambda t: 0.05, lambda t: 1.08 * t, lambda t: 1.3 * t, lambda t: 1e-6],
 )
 def test_live_rounds_overrule_a_spoilt_table(spoil, rates, seed):
     """Another process may have shared the device while the table was timed."""
-    spoilt = {depth: [(n, spoil(t)) for n, t in row] for depth, row in table().items()}
+    spoilt = {shape: [(n, spoil(t)) for n, t in row] for shape, row in table().items()}
     machine = Machine(seed, policy=DepthPolicy(7, spoilt))
     machine.run(2, 1, rates)
     assert machine.run(8, 1, rates)[0] >= 0.97 * machine.best(1, rates)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("rates", "spoilt_depths"), [(POOR, (0, 1, 2)), (GOOD, (2, 3, 5, 7))])
+def test_a_table_that_is_wrong_only_about_the_depths_not_taken_is_found_out(
+    rates, spoilt_depths, seed
+):
+    """Live rounds agree with the table about the depth that it leads to."""
+    spoilt = table()
+    for shape in map(chain, spoilt_depths):
+        spoilt[shape] = [(n, 1.5 * seconds) for n, seconds in spoilt[shape]]
+    machine = Machine(seed, policy=DepthPolicy(7, spoilt))
+    machine.run(4, 1, rates)
+    assert machine.run(8, 1, rates)[0] >= 0.97 * machine.best(1, rates)
+
+
+def test_a_depth_is_kept_until_it_is_timed_though_prompts_delay_that():
+    policy, load = DepthPolicy(7, table()), Load(1, 256)
+    policy.acceptance.observe({(7, 0): 500, (7, 1): 500})
+    first = policy.choose(load)
+    policy.acceptance.observe({(7, 2): 150})  # which makes depth 2 a little better
+    for step in range(20):
+        assert policy.choose(load) == first == chain(1)
+        if step % 4 == 3:
+            policy.costs.observe(load, first, pad_round(1, 1))
+    assert policy.costs.was_timed(load, first)
+    assert policy.choose(load) == chain(2)
 
 
 @pytest.mark.parametrize("name", TRACES)
@@ -156,8 +188,8 @@ def test_growing_contexts_are_not_blamed_on_the_current_depth():
     costs, short, long = CostModel(table()), Load(64, 520), Load(64, 1900)
     for load, depth in [(short, 2), (short, 3), (long, 3)]:
         for _ in range(5):
-            costs.observe(load, depth, dense_round(64, depth, load.context))
-    assert costs.seconds_by_depth(long)[2] == pytest.approx(dense_round(64, 2, long.context))
+            costs.observe(load, chain(depth), dense_round(64, depth, load.context))
+    assert costs.seconds_by_shape(long)[chain(2)] == pytest.approx(dense_round(64, 2, long.context))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -165,8 +197,8 @@ def test_it_chooses_only_depths_that_have_a_graph(seed):
     machine, rng = Machine(seed), random.Random(seed)
     for _ in range(100):
         requests = rng.randint(1, 300)
-        depth = machine.policy.choose(Load(requests, rng.randint(0, 9000)))
-        assert depth == 0 or requests <= table()[depth][-1][0]
+        depth = machine.policy.choose(Load(requests, rng.randint(0, 9000))).depth
+        assert depth == 0 or requests <= table()[chain(depth)][-1][0]
 
 
 def test_an_untried_position_is_taken_to_be_like_the_last():
@@ -176,15 +208,18 @@ def test_an_untried_position_is_taken_to_be_like_the_last():
 
 
 def test_a_stall_while_timing_does_not_stay_in_the_table():
-    timed = {0: [(1, 9.0), (2, 1.1)], 1: [(1, 1.05), (2, 1.3)]}
-    assert without_noise(timed) == {0: [(1, 1.05), (2, 1.1)], 1: [(1, 1.05), (2, 1.3)]}
+    timed = {chain(0): [(1, 9.0), (2, 1.1)], chain(1): [(1, 1.05), (2, 1.3)]}
+    assert without_noise(timed) == {
+        chain(0): [(1, 1.05), (2, 1.1)],
+        chain(1): [(1, 1.05), (2, 1.3)],
+    }
 
 
 def depths_with_trials(policy, requests, reports, tried, accepted):
     """Every step's depth, while lookup alone sends these trials for each request."""
     depths = []
     for _ in range(reports):
-        depths += [policy.choose(Load(requests, 256)) for _ in range(8)]
+        depths += [policy.choose(Load(requests, 256)).depth for _ in range(8)]
         policy.observe_trials([n * requests for n in tried], [n * requests for n in accepted], 8)
     return depths
 

@@ -24,6 +24,7 @@ from vllm_accel.observability.coverage import CaptureCost, Coverage
 from vllm_accel.scheduling import speedup
 from vllm_accel.scheduling.costs import Load
 from vllm_accel.scheduling.policy import DepthPolicy
+from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 
 ROOT = Path(__file__).parents[2]
 
@@ -113,10 +114,10 @@ def test_only_decode_steps_are_logged_as_off_the_fast_path():
 
 
 def test_the_speedup_weighs_steps_by_their_time():
-    totals = speedup.SpeedupTotals()
-    totals.add({0: 1.0, 3: 1.5}, 3, tokens_each=3.0)
-    totals.add({0: 4.5, 3: 9.0}, 0, tokens_each=1.0)
-    totals.add({0: speedup.NO_TIME, 3: 1.0}, 3, tokens_each=4.0)  # depth 0 was never timed
+    totals, deep = speedup.SpeedupTotals(), DraftShape.chain(3)
+    totals.add({NO_DRAFTS: 1.0, deep: 1.5}, deep, tokens_each=3.0)
+    totals.add({NO_DRAFTS: 4.5, deep: 9.0}, NO_DRAFTS, tokens_each=1.0)
+    totals.add({NO_DRAFTS: speedup.NO_TIME, deep: 1.0}, deep, tokens_each=4.0)  # never timed
     assert totals.seconds_at_depth_0 / totals.seconds == 7.5 / 6
 
 
@@ -124,14 +125,14 @@ def test_the_speedup_weighs_steps_by_their_time():
     ("draft_cost", "accepted_in_ten", "lines"), [(0.3, 0, 1), (2.0, 8, 0), (0.3, 8, 0)]
 )
 def test_only_a_useless_drafter_is_named_and_only_once(draft_cost, accepted_in_ten, lines):
-    policy = DepthPolicy(1, {0: [(10, 1.0)], 1: [(10, 1 + draft_cost)]})
+    policy = DepthPolicy(1, {NO_DRAFTS: [(10, 1.0)], DraftShape.chain(1): [(10, 1 + draft_cost)]})
     warning = speedup.RareAcceptanceWarning("some/drafter")
     with patch.object(speedup, "logger") as logger:
         for _ in range(3 * speedup.LONG_STAY_STEPS):
-            if policy.choose(Load(10, 100)):
+            if policy.choose(Load(10, 100)).depth:
                 policy.acceptance.observe({(1, 1): accepted_in_ten, (1, 0): 10 - accepted_in_ten})
-            warning.observe(policy.depth, policy.acceptance)
-    assert (policy.depth == 0) == (accepted_in_ten / 10 < draft_cost)
+            warning.observe(policy.shape, policy.acceptance)
+    assert (policy.shape == NO_DRAFTS) == (accepted_in_ten / 10 < draft_cost)
     assert logger.warning.call_count == lines
 
 

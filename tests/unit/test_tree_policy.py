@@ -10,13 +10,14 @@ from vllm_accel.errors import AccelError
 from vllm_accel.scheduling.costs import CostModel, Load
 from vllm_accel.scheduling.policy import DepthPolicy
 from vllm_accel.scheduling.prompts import PromptRate
+from vllm_accel.scheduling.shape import DraftShape
 from vllm_accel.scheduling.trees import TreeGain
 
-SIZES = (15, 31, 63)
+TREES = [DraftShape(7, nodes) for nodes in (15, 31, 63)]
 
 
 def settled_policy(tree_seconds=lambda requests, nodes: pad_round(requests, 7)):
-    trees = {n: [(rows, tree_seconds(rows, n)) for rows in (1, 2, 4)] for n in SIZES}
+    trees = {tree: [(rows, tree_seconds(rows, tree.nodes)) for rows in (1, 2, 4)] for tree in TREES}
     policy = DepthPolicy(7, table() | trees)
     reached = [round(1000 * rate) for rate in (1, *GOOD, 0)]
     policy.acceptance.observe({(7, n): reached[n] - reached[n + 1] for n in range(8)})
@@ -24,14 +25,14 @@ def settled_policy(tree_seconds=lambda requests, nodes: pad_round(requests, 7)):
 
 
 def test_a_free_tree_is_taken_only_where_it_may_be_and_fits():
-    assert settled_policy().choose(Load(1, 256), trees=True) == 63
-    assert settled_policy().choose(Load(1, 256), trees=False) <= 7
-    assert settled_policy().choose(Load(5, 256), trees=True) <= 7
+    assert settled_policy().choose(Load(1, 256), trees=True).nodes == 63
+    assert settled_policy().choose(Load(1, 256), trees=False).nodes <= 7
+    assert settled_policy().choose(Load(5, 256), trees=True).nodes <= 7
 
 
 def test_a_tree_that_costs_more_than_it_gains_is_not_taken():
     policy = settled_policy(lambda requests, nodes: 1.5 * pad_round(requests, 7))
-    assert policy.choose(Load(1, 256), trees=True) <= 7
+    assert policy.choose(Load(1, 256), trees=True).nodes <= 7
 
 
 @pytest.mark.parametrize(("cost", "tried"), [(1.05, True), (1.2, False)])
@@ -41,15 +42,15 @@ def test_lookup_alone_tries_only_a_tree_that_is_nearly_free(cost, tried):
 
     with_drafter, lookup_alone = policy(), policy()
     lookup_alone.observe_trials([1] * 7, [1] * 7, steps=1)
-    assert with_drafter.choose(Load(1, 256), trees=True) > 7
-    assert (lookup_alone.choose(Load(1, 256), trees=True) > 7) == tried
+    assert with_drafter.choose(Load(1, 256), trees=True).nodes > 7
+    assert (lookup_alone.choose(Load(1, 256), trees=True).nodes > 7) == tried
 
 
 def test_no_tree_is_tried_where_nothing_is_accepted():
     policy = settled_policy(lambda requests, nodes: 1.1 * pad_round(requests, 0))
     for _ in range(50):
         policy.acceptance.observe({(7, 0): 1000})
-    assert policy.choose(Load(1, 256), trees=True) == 0
+    assert policy.choose(Load(1, 256), trees=True).nodes == 0
 
 
 def test_trees_that_gain_nothing_are_given_up_and_later_tried_again():
@@ -57,21 +58,24 @@ def test_trees_that_gain_nothing_are_given_up_and_later_tried_again():
     choices = []
     for _ in range(20_000):
         choices.append(drafts := policy.choose(Load(1, 256), trees=True))
-        if drafts > 7:
+        seconds = policy.costs.seconds_by_shape(Load(1, 256))[drafts]
+        policy.costs.observe(Load(1, 256), drafts, seconds)
+        if drafts.is_tree:
             policy.tree_gain.observe(drafts, 3, 3)
-    trees = [drafts > 7 for drafts in choices]
+    trees = [drafts.is_tree for drafts in choices]
     assert trees[0] and any(trees[1000:]) and sum(trees) < 0.01 * len(trees)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_gain_follows_what_was_measured_and_grows_with_the_size(seed):
-    rng, gain = random.Random(seed), TreeGain(7)
-    nodes, chance = rng.choice(SIZES), rng.random()
+    rng, gain = random.Random(seed), TreeGain()
+    tree, chance = rng.choice(TREES), rng.random()
     for _ in range(3000):
         gain.fade()
-        gain.observe(nodes, 2 + (rng.random() < chance), 2)
-    assert gain.ratio(nodes) == pytest.approx(1 + chance / 2, abs=0.02)
-    assert 1 == gain.ratio(7) < gain.ratio(15) < gain.ratio(31) < gain.ratio(63)
+        gain.observe(tree, 2 + (rng.random() < chance), 2)
+    assert gain.ratio(tree) == pytest.approx(1 + chance / 2, abs=0.02)
+    small, medium, large = map(gain.ratio, TREES)
+    assert 1 == gain.ratio(DraftShape.chain(7)) < small < medium < large
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -95,7 +99,7 @@ def test_frequent_prompts_make_the_depth_shallower():
     idle, busy = settled_policy(), settled_policy()
     for _ in range(500):
         busy.prompt_rate.observe(True, 2.0)
-    assert 0 < busy.choose(Load(32, 256)) < idle.choose(Load(32, 256))
+    assert 0 < busy.choose(Load(32, 256)).depth < idle.choose(Load(32, 256)).depth
 
 
 def test_a_full_batch_shares_its_measurements_with_one_request_fewer():

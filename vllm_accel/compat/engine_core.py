@@ -11,7 +11,7 @@ def answer_speedup_calls() -> None:
     from vllm.v1.engine.core import EngineCore
 
     def accel_speedup(core: Any) -> tuple[float, float]:
-        totals = core.scheduler.speedup
+        totals = core.scheduler.auto.speedup
         return totals.seconds_at_depth_0, totals.seconds
 
     EngineCore.accel_speedup = accel_speedup  # type: ignore[attr-defined]

@@ -97,7 +97,7 @@ def resolve_speculation(
             feature.reason,
         )
     settings["num_speculative_tokens"] = ceiling
-    return settings, replace(options, auto_depth=feature is None)
+    return settings, replace(options, auto_method=True, auto_depth=feature is None)
 
 
 def _check_tree_nodes(nodes: int | None, depth: int | None, args: EngineArgs) -> None:

@@ -41,6 +41,8 @@ def _option(flag: str, default: Any, *, under_auto: Any = None) -> Any:
 class SpeculationOptions:
     """A field's type validates it: use `Literal` for choices and `Annotated` for a range."""
 
+    # Whether the method is `auto`, and whether its depth can change from step to step.
+    auto_method: bool = False
     auto_depth: bool = False
     lean_drafter: bool = _option(SPECULATION, False, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)

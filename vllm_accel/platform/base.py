@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 WORKER_CLASS = "vllm_accel.worker.v2.worker.AccelWorker"
-SCHEDULERS = "vllm_accel.scheduling.scheduler"
+SCHEDULER_CLASS = "vllm_accel.scheduling.scheduler.AutoDepthScheduler"
+ASYNC_SCHEDULER_CLASS = "vllm_accel.scheduling.scheduler.AsyncAutoDepthScheduler"
 
 
 class AccelPlatform(Platform):
@@ -86,19 +87,23 @@ class AccelPlatform(Platform):
         super().check_and_update_config(vllm_config)
         _keep_drafter_in_sleep(vllm_config)
         check_graph_limit(vllm_config, cls.device_backend().max_graphs(vllm_config))
-        options, scheduling = SpeculationOptions.of(vllm_config), vllm_config.scheduler_config
-        needed = {  # each extends the next
-            "AutoDepthScheduler": options.auto_depth,
-            "TreeScheduler": options.tree_nodes,
-            "SaltScheduler": options.lookup_scope == "server",
-            "ShortPromptScheduler": scheduling.scheduler_cls is None
-            and vllm_config.speculative_config is not None
-            and vllm_config.model_config.is_hybrid,
-        }
-        if name := next(filter(needed.get, needed), None):
+        if _needs_our_scheduler(vllm_config):
+            scheduling = vllm_config.scheduler_config
             scheduling.scheduler_cls = (
-                f"{SCHEDULERS}.{'Async' * bool(scheduling.async_scheduling)}{name}"
+                ASYNC_SCHEDULER_CLASS if scheduling.async_scheduling else SCHEDULER_CLASS
             )
+
+
+def _needs_our_scheduler(config: "VllmConfig") -> bool:
+    options = SpeculationOptions.of(config)
+    if options.auto_depth or options.tree_nodes or options.lookup_scope == "server":
+        return True
+    # For `scheduling.short_prompts`.
+    return (
+        config.scheduler_config.scheduler_cls is None
+        and config.speculative_config is not None
+        and config.model_config.is_hybrid
+    )
 
 
 def _keep_drafter_in_sleep(config: "VllmConfig") -> None:

@@ -80,7 +80,7 @@ class BatchPlanner:
             return PREFILL
         if step.has_sync_kv_loads:
             return "a KV connector loads blocks"
-        allowed_nodes = step.tree_nodes if isinstance(step, TreeStep) else 0
+        allowed_nodes = step.tree.nodes if isinstance(step, TreeStep) else 0
         if (
             loaded is not None
             and loaded.next_depth == step.num_spec_tokens_to_schedule

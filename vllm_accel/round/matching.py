@@ -54,9 +54,9 @@ def _match_kernel(
 
 
 def verifies_by_matching(config: VllmConfig) -> bool:
-    """Only for a varying depth, or trees. A fixed chain keeps the seeded replies of stock vLLM."""
+    """Under `auto`, or with trees. A named method's chain keeps stock vLLM's seeded replies."""
     options = SpeculationOptions.of(config)
-    return bool(options.auto_depth or options.tree_nodes) and can_match(config)
+    return bool(options.auto_method or options.tree_nodes) and can_match(config)
 
 
 def can_match(config: VllmConfig) -> bool:

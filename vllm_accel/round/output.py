@@ -1,5 +1,6 @@
 """A round's result, on its way to the scheduler."""
 
+import time
 from collections.abc import Callable
 from itertools import cycle
 
@@ -66,7 +67,7 @@ class RoundOutput(AsyncModelRunnerOutput):
     def get_output(self) -> ModelRunnerOutput:
         output = self.model_runner_output
         try:
-            self.copy_event.synchronize()
+            output.measurements.waited = self._wait_for_tokens()
         finally:
             if self._take_kv_transfer_results is not None:
                 self._take_kv_transfer_results(output)
@@ -77,7 +78,7 @@ class RoundOutput(AsyncModelRunnerOutput):
         output.num_drafted_tokens_per_req = [row[NUM_DRAFTED] for row in rows]
         output.num_verified_tokens_per_req = output.num_drafted_tokens_per_req
         if self._batch.shape.is_tree:
-            output.measurements.tree_nodes = self._batch.shape.num_drafts
+            output.measurements.tree = self._batch.shape.drafts
             output.measurements.chain_accepted = [row[CHAIN_ACCEPTED] for row in rows]
         if self._batch.num_logprobs is not None:
             token_ids, logprobs, ranks = self._logprobs
@@ -87,6 +88,12 @@ class RoundOutput(AsyncModelRunnerOutput):
                 token_ids[:, :columns], logprobs[:, :columns], ranks, starts
             )
         return output
+
+    def _wait_for_tokens(self) -> float:
+        """Returns the seconds that this took, from which the depth policy finds the host's time."""
+        ready, start = self.copy_event.query(), time.perf_counter()
+        self.copy_event.synchronize()
+        return 0.0 if ready else time.perf_counter() - start
 
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self.model_runner_output.kv_connector_output

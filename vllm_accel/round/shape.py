@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from vllm_accel.scheduling.shape import DraftShape
+
 
 @dataclass(frozen=True)
 class RoundShape:
@@ -21,6 +23,10 @@ class RoundShape:
     @property
     def num_drafts(self) -> int:
         return self.verify_len - 1
+
+    @property
+    def drafts(self) -> DraftShape:
+        return DraftShape(self.draft_depth, self.num_drafts)
 
     @property
     def is_tree(self) -> bool:

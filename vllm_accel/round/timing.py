@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from vllm_accel.backends.quiet import quiet_device
 from vllm_accel.round.shape import RoundShape
 from vllm_accel.scheduling.costs import CostTable
 
@@ -14,6 +15,7 @@ from vllm_accel.scheduling.costs import CostTable
 PASSES = 3
 
 
+@quiet_device()
 def time_rounds(
     shapes: Iterable[RoundShape], prepare_round: Callable[[RoundShape], Callable[[], None]]
 ) -> CostTable:
@@ -27,5 +29,5 @@ def time_rounds(
         best[shape] = min(best[shape], time.perf_counter() - start)
     table: CostTable = {}
     for shape, seconds in best.items():
-        table.setdefault(shape.num_drafts, []).append((shape.rows, seconds))
+        table.setdefault(shape.drafts, []).append((shape.rows, seconds))
     return table

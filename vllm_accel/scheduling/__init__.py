@@ -1,1 +1,1 @@
-"""The depth policy of `method: auto`, and the scheduler that applies it."""
+"""Our scheduler, and the policy by which it chooses each step's drafts under `method: auto`."""

@@ -27,7 +27,8 @@ class Acceptance:
         for (drafted, accepted), count in results.items():
             for position in range(min(accepted + 1, drafted)):
                 self._tried[position] += count
-                self._accepted[position] += count * (position < accepted)
+                if position < accepted:
+                    self._accepted[position] += count
 
     def add_trials(self, tried: Sequence[int], accepted: Sequence[int], half_lives: float) -> None:
         """Add counts by position, and let the older ones fade by at least `half_lives`."""

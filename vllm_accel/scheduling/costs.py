@@ -1,36 +1,37 @@
-"""What a round costs: a table measured at start-up, corrected by live rounds.
+"""What a round costs: the longer of the device's time and the host's.
 
-The table is timed on pad rows, so it lacks what real requests add: attention over their
-context, recurrent state, expert routing, the scheduler. Live rounds measure that remainder.
+The device's time comes from a table that is measured at start-up. The table is timed on pad rows,
+so it lacks what real requests add: attention over their context, recurrent state and expert
+routing. Live rounds measure that remainder.
+
+The host prepares a step while the device runs the one before, and its work hardly depends on the
+drafts. So it sets one floor under every shape. A slow host then raises that floor, and is not
+mistaken for the cost of the shape that happened to run.
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-# depth -> (batch size, seconds), by rising size. A batch costs what the next size up does,
-# and one beyond the last size cannot have that depth.
-CostTable = dict[int, list[tuple[int, float]]]
+from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 
-# Live rounds count by the median of this many, which drops a stall of the host.
+# shape -> (batch size, seconds), by rising size. A batch costs what the next size up does,
+# and one beyond the last size cannot have that shape.
+CostTable = dict[DraftShape, list[tuple[int, float]]]
+
+# The device's time is the median of this many live rounds, which drops a stall.
 WINDOW = 5
-# A longer stall can distort a whole window, and an overestimated depth would never be measured
-# again. So a depth measured n times is trusted for only TRUST ** n windows of other depths.
+# The host's floor is the lower quartile of this many, so that its slow spells change no shape.
+FLOOR_ROUNDS = 128
+# A long stall can distort a whole window, and an overestimated shape would never be measured
+# again. So a shape measured n times is trusted for only TRUST ** n windows of other shapes.
 TRUST = 6
-# Real requests only add to the table's time. A round this far below it shows that something
-# else used the device at start-up, and the table is then no guide at that load.
-STALE_TABLE_RATIO = 0.9
-# A round that the device ends sooner than this may be waiting for the host. Its remainder is then
-# idle time, which a deeper round would fill, and it is as noisy as the host is.
-SHORT_ROUND, SHORT_ROUND_WINDOW = 3e-3, 15
-# A host is often slow for a whole window, so a short round's cost rises only this share of the
-# way to each new measurement. It falls at once, since noise only adds time.
-SHORT_ROUND_RISE = 0.15
-# A sound table can be 15% above short rounds, and live rounds alone are too noisy to replace it.
-SHORT_STALE_TABLE_RATIO = 0.75
+# A round this far below the table shows that something else used the device at start-up, and the
+# table is then no guide at that load. A sound table can be 15% high, as it includes the launch.
+STALE_TABLE_RATIO = 0.75
 # Stands for a round that the table knows nothing of. Live rounds then supply the whole cost.
 NO_TIME = 1e-6
 
@@ -49,66 +50,82 @@ class Load(NamedTuple):
 
 
 @dataclass
+class _Window:
+    """The latest rounds of one shape."""
+
+    shape: DraftShape
+    remainders: list[float] = field(default_factory=list)
+    device_bound: bool = True  # whether the host waited for every one
+
+
+@dataclass
 class _Cell:
     uses_table: bool = True
-    remainders: dict[int, float] = field(default_factory=dict)  # depth -> seconds a request
-    times_measured: Counter[int] = field(default_factory=Counter)
-    trusted_for: dict[int, int] = field(default_factory=dict)  # depth -> windows
-    measured_depth: int | None = None
-    window_depth: int | None = None
-    window: list[float] = field(default_factory=list)
-    # requests -> depth -> seconds. Every step asks, and the answer holds until the next `add`.
-    estimates: dict[int, dict[int, float]] = field(default_factory=dict)
+    # The device's seconds for each request, beyond the table's.
+    remainders: dict[DraftShape, float] = field(default_factory=dict)
+    times_measured: Counter[DraftShape] = field(default_factory=Counter)
+    trusted_for: dict[DraftShape, int] = field(default_factory=dict)  # in windows
+    measured_shape: DraftShape | None = None
+    window: _Window | None = None
+    timed: set[DraftShape] = field(default_factory=set)  # those that have filled a window
+    host_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=FLOOR_ROUNDS))
+    # By the number of requests. Every step asks, and the answer holds until a window is full.
+    estimates: dict[int, dict[DraftShape, float]] = field(default_factory=dict)
 
-    def remainder(self, depth: int) -> float:
-        """Measured, or else the least that it can be, so that a promising depth gets tried."""
-        if depth in self.remainders:
-            return self.remainders[depth]
+    def host_floor(self) -> float:
+        seconds = sorted(self.host_seconds) or [0.0]
+        return max(seconds[len(seconds) // 4], NO_TIME)
+
+    def remainder(self, shape: DraftShape) -> float:
+        """Measured, or else the least that it can be, so that a promising shape gets tried."""
+        if shape in self.remainders:
+            return self.remainders[shape]
         # More tokens never cost less, and fewer save at most their share.
         bounds = (
-            min(cost, cost * min(1, (depth + 1) / (d + 1))) for d, cost in self.remainders.items()
+            min(cost, cost * min(1, (shape.nodes + 1) / (other.nodes + 1)))
+            for other, cost in self.remainders.items()
         )
         return max(bounds, default=0.0)
 
-    def add(self, depth: int, measured: float) -> None:
-        self.estimates.clear()
-        if self.measured_depth == depth:
-            # Contexts grew or shrank, which every depth would feel. Charging it to this one
+    def add(self, shape: DraftShape, measured: float) -> None:
+        if self.measured_shape == shape and shape in self.remainders:
+            # Contexts grew or shrank, which every shape would feel. Charging it to this one
             # alone would make the others look better and better.
-            drift = measured - self.remainders[depth]
-            self.remainders = {d: cost + drift for d, cost in self.remainders.items()}
+            drift = measured - self.remainders[shape]
+            self.remainders = {other: cost + drift for other, cost in self.remainders.items()}
         else:
-            self.remainders[depth], self.measured_depth = measured, depth
-            self.times_measured[depth] += 1
-            self.trusted_for[depth] = TRUST ** self.times_measured[depth]
-        for other in self.remainders.keys() - {depth}:
+            self.remainders[shape], self.measured_shape = measured, shape
+            self.times_measured[shape] += 1
+            self.trusted_for[shape] = TRUST ** self.times_measured[shape]
+
+    def end_window(self, shape: DraftShape) -> None:
+        self.window = None
+        self.timed.add(shape)
+        self.estimates.clear()
+        for other in self.remainders.keys() - {shape}:
             self.trusted_for[other] -= 1
             if not self.trusted_for[other]:
                 del self.remainders[other]
 
 
-def _is_short(table_seconds: float) -> bool:
-    return NO_TIME < table_seconds < SHORT_ROUND
-
-
 def without_noise(table: CostTable) -> CostTable:
     """Noise only adds time, so no round costs more than a wider or deeper one was seen to."""
-    points = [(depth, size, cost) for depth, row in table.items() for size, cost in row]
+    points = [(shape, size, cost) for shape, row in table.items() for size, cost in row]
     return {
-        depth: [
-            (size, min(cost for d, s, cost in points if d >= depth and s >= size))
+        shape: [
+            (size, min(cost for other, wider, cost in points if other >= shape and wider >= size))
             for size, _ in row
         ]
-        for depth, row in table.items()
+        for shape, row in sorted(table.items())
     }
 
 
 def _compute_bound_slope(table: CostTable) -> float:
     """What one more token costs in the widest rounds that were timed."""
-    depth = max(table, key=lambda depth: table[depth][-1][0] * (depth + 1))
-    widest, seconds = table[depth][-1]
-    narrower, less = max((p for p in table[depth] if 2 * p[0] <= widest), default=(0, seconds))
-    return (seconds - less) / ((widest - narrower) * (depth + 1))
+    shape = max(table, key=lambda shape: table[shape][-1][0] * (shape.nodes + 1))
+    widest, seconds = table[shape][-1]
+    narrower, less = max((p for p in table[shape] if 2 * p[0] <= widest), default=(0, seconds))
+    return (seconds - less) / ((widest - narrower) * (shape.nodes + 1))
 
 
 class CostModel:
@@ -116,64 +133,67 @@ class CostModel:
         self._table = without_noise(table)
         self._cells: dict[tuple[int, int], _Cell] = defaultdict(_Cell)
         self._seconds_per_token = _compute_bound_slope(self._table)
+        self.last_timed: DraftShape | None = None  # the shape of the latest full window
 
-    def seconds_by_depth(self, load: Load) -> Mapping[int, float]:
-        """The time of a round, for each depth that `load` can have."""
+    def seconds_by_shape(self, load: Load) -> Mapping[DraftShape, float]:
+        """The time of a round, for each shape that `load` can have, from the cheapest shape."""
         cell = self._cells[load.cell]
         if load.requests not in cell.estimates:
-            cell.estimates[load.requests] = self._estimate(cell, load)
+            floor = cell.host_floor()
+            cell.estimates[load.requests] = {
+                shape: max(base + load.requests * cell.remainder(shape), floor)
+                for shape in self._table
+                if (base := self._base(cell, load.requests, shape)) is not None
+            }
         return cell.estimates[load.requests]
 
-    def _estimate(self, cell: _Cell, load: Load) -> dict[int, float]:
-        bases = {
-            depth: base
-            for depth in self._table
-            if (base := self._base(cell, load.requests, depth)) is not None
-        }
-        seconds = {d: base + load.requests * cell.remainder(d) for d, base in bases.items()}
-        short = {depth for depth, base in bases.items() if _is_short(base)}
-        if measured := short & cell.remainders.keys():
-            for depth in short - measured:
-                nearest = min((abs(other - depth), other) for other in measured)[1]
-                same_host_work = seconds[nearest] - bases[nearest] + bases[depth]
-                if depth > nearest:  # The table may be too high, and then is so here too.
-                    seconds[depth] = max(min(bases[depth], same_host_work), seconds[nearest])
-                else:  # Little of the host's work follows the depth, except a grammar's masks.
-                    seconds[depth] = (seconds[depth] + same_host_work) / 2
-        return {depth: max(time, NO_TIME) for depth, time in seconds.items()}
+    def was_timed(self, load: Load, shape: DraftShape) -> bool:
+        """Whether live rounds of `shape` have ever been timed at such a load."""
+        return shape in self._cells[load.cell].timed
 
     def saved_beside_a_prompt(self, requests: int, depth: int) -> float:
         """How much less a round costs in a step with a prompt, which is bound by compute.
 
         There the weights are read anyway, and each verified token adds its own arithmetic.
         """
-        row, plain = self._table[depth], self._table.get(0, self._table[depth])
-        drafting = row[0][1] - plain[0][1]
+        row = self._table[DraftShape.chain(depth)]
+        drafting = row[0][1] - self._table.get(NO_DRAFTS, row)[0][1]
         seconds = row[min(bisect_left(row, (requests, 0.0)), len(row) - 1)][1]
         return max(0.0, seconds - drafting - self._seconds_per_token * requests * (depth + 1))
 
-    def observe(self, load: Load, depth: int, seconds: float) -> None:
-        """Add a round in which every request was decoding at `depth`."""
-        cell = self._cells[load.cell]
-        if (base := self._base(cell, load.requests, depth)) is None:
-            return
-        if cell.window_depth != depth:
-            cell.window_depth, cell.window = depth, []
-        cell.window.append((seconds - base) / load.requests)
-        short = _is_short(base)
-        if len(cell.window) < (SHORT_ROUND_WINDOW if short else WINDOW):
-            return
-        remainder, cell.window = median(cell.window), []
-        stale_ratio = SHORT_STALE_TABLE_RATIO if short else STALE_TABLE_RATIO
-        if base + remainder * load.requests < stale_ratio * base:
-            cell = self._cells[load.cell] = _Cell(uses_table=False)
-            remainder += base / load.requests
-        elif short and (known := cell.remainders.get(depth, remainder)) < remainder:
-            remainder = known + SHORT_ROUND_RISE * (remainder - known)
-        cell.add(depth, remainder)
+    def observe(
+        self, load: Load, shape: DraftShape, seconds: float, waited: float | None = None
+    ) -> None:
+        """Add a round in which every request was decoding with `shape`.
 
-    def _base(self, cell: _Cell, requests: int, depth: int) -> float | None:
-        row = self._table.get(depth, [])
+        The host spent `waited` of the `seconds` waiting for the device. If that is not known,
+        the whole time counts as the device's.
+        """
+        cell = self._cells[load.cell]
+        if (base := self._base(cell, load.requests, shape)) is None:
+            return
+        cell.host_seconds.append(0.0 if waited is None else seconds - waited)
+        if cell.window is None or cell.window.shape != shape:
+            cell.window = _Window(shape)
+        window = cell.window
+        window.remainders.append((seconds - base) / load.requests)
+        if waited == 0:
+            window.device_bound = False
+        if len(window.remainders) < WINDOW:
+            return
+
+        # Where the host did not always wait, the rounds only show the most that the device took.
+        remainder = median(window.remainders) if window.device_bound else max(window.remainders)
+        if base + remainder * load.requests < STALE_TABLE_RATIO * base and cell.uses_table:
+            cell = self._cells[load.cell] = _Cell(uses_table=False, host_seconds=cell.host_seconds)
+            cell.add(shape, remainder + base / load.requests)
+        elif window.device_bound or remainder < cell.remainder(shape):
+            cell.add(shape, remainder)
+        cell.end_window(shape)
+        self.last_timed = shape
+
+    def _base(self, cell: _Cell, requests: int, shape: DraftShape) -> float | None:
+        row = self._table.get(shape, [])
         index = bisect_left(row, (requests, 0.0))
         if index == len(row):
             return None

@@ -7,6 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from vllm_accel.scheduling.costs import CostTable
+from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 
 # Lookup alone reports its trials once in this many steps.
 TRIAL_STEPS = 8
@@ -16,16 +17,26 @@ TRIAL_STEPS = 8
 class TreeStep(SchedulerOutput):
     """A step whose requests have cache slots for a tree."""
 
-    tree_nodes: int = 0
+    tree: DraftShape = NO_DRAFTS
+
+
+def draft_shape_of(step: SchedulerOutput) -> DraftShape:
+    """What `step` may draft for the next one. The worker may draft a tree's chain alone."""
+    if isinstance(step, TreeStep):
+        return step.tree
+    return DraftShape.chain(step.num_spec_tokens_to_schedule)
 
 
 @dataclass
 class Measurements:
     """What the depth policy learns from a step, besides its tokens. Any part may be empty."""
 
-    # The size of the trees that were verified, and for each request how many drafts would have
-    # been accepted without the tree.
-    tree_nodes: int = 0
+    # The seconds for which the host waited for a round's tokens: exactly 0 if they were ready,
+    # and None if the step was not replayed whole.
+    waited: float | None = None
+    # The trees that were verified, and for each request how many drafts would have been accepted
+    # without the tree.
+    tree: DraftShape | None = None
     chain_accepted: list[int] = field(default_factory=list)
     # By draft position: how often lookup's guess was put to the test, and how often it came.
     tried: list[int] = field(default_factory=list)

@@ -13,7 +13,7 @@ class PromptRate:
 
     def observe(self, has_prompt: bool, tokens_per_request: float) -> None:
         factor = 0.5 ** (1 / HALF_LIFE_STEPS)
-        self._prompt_steps = self._prompt_steps * factor + has_prompt
+        self._prompt_steps = self._prompt_steps * factor + (1 if has_prompt else 0)
         self._tokens = self._tokens * factor + tokens_per_request
 
     def share(self, tokens_per_request: float) -> float:

@@ -1,50 +1,34 @@
-"""vLLM's schedulers, with the draft depth and the tree's size chosen for each step.
+"""vLLM's scheduler, with the drafts chosen for each step, and with slots for trees."""
 
-Only the scheduler decides, and each rank gets the choice with its step, so ranks agree.
-"""
-
-import time
-from collections import Counter
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY, MultiModalRegistry
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_accel.compat import engine_core as engine_core_compat
-from vllm_accel.config.options import (
-    MAX_TREE_NODES,
-    MAX_VERIFIED_TOKENS,
-    SpeculationOptions,
-    draft_depths,
-)
-from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
-from vllm_accel.scheduling.messages import TRIAL_STEPS, Measurements, TreeStep, measurements_of
-from vllm_accel.scheduling.policy import DepthPolicy
-from vllm_accel.scheduling.salts import SaltScheduler
-from vllm_accel.scheduling.short_prompts import ShortPromptScheduler
-from vllm_accel.scheduling.speedup import RareAcceptanceWarning, SpeedupTotals
+from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
+from vllm_accel.scheduling.auto_depth import AutoDepth
+from vllm_accel.scheduling.messages import TreeStep
+from vllm_accel.scheduling.salts import with_salt
+from vllm_accel.scheduling.shape import DraftShape
+from vllm_accel.scheduling.short_prompts import remove_padding_from_prompts
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
 TREE_LOOKAHEAD = MAX_TREE_NODES + 1
 
 
-def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
-    """For the first step, and for good on an engine that has no fast path to time."""
-    return {
-        depth: [(MAX_VERIFIED_TOKENS // (depth + 1) if depth else max_requests, NO_TIME)]
-        for depth in depths
-    }
-
-
-class TreeScheduler(SaltScheduler):
-    """Reserves cache slots for a tree, and tells the worker in which steps it may use one."""
+class AutoDepthScheduler(Scheduler):
+    """Serves every engine that needs more than vLLM's scheduler, whatever its method."""
 
     num_lookahead_tokens: int
+    dynamic_sd_lookup: Any
 
     def __init__(
         self,
@@ -67,141 +51,63 @@ class TreeScheduler(SaltScheduler):
             include_finished_set,
             collect_stats,
         )
-        self._init_drafting()
-
-    def _init_drafting(self) -> None:
+        options = SpeculationOptions.of(vllm_config)
+        self._sends_salts = options.lookup_scope == "server"
         self._chain_lookahead = self.num_lookahead_tokens
-        self.tree_nodes = SpeculationOptions.of(self.vllm_config).tree_nodes or 0
-        self.max_tree_requests = MAX_VERIFIED_TOKENS // (self.tree_nodes + 1)
-        self.trees_fit = False
+        self._fixed_shape = DraftShape(
+            depth=self.num_spec_tokens, nodes=max(options.tree_nodes or 0, self.num_spec_tokens)
+        )
+        self.auto: AutoDepth | None = None
+        if options.auto_depth:
+            self.auto = self.dynamic_sd_lookup = AutoDepth(vllm_config)
+            engine_core_compat.answer_speedup_calls()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        # A grammar's masks and a thinking budget are made for one chain.
+        trees_fit = self._trees_fit()
+        self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD if trees_fit else 0)
+        if self.auto:
+            self.auto.before_schedule(trees_fit)
+        step = super().schedule(throttle_prefills)
+        if self.auto:
+            self.auto.after_schedule(step)
+        if self._sends_salts:
+            step.scheduled_new_reqs = [
+                with_salt(request, self.requests[request.req_id].cache_salt)
+                for request in step.scheduled_new_reqs
+            ]
+        shape = self.auto.choice if self.auto else self._fixed_shape
+        if trees_fit and shape.is_tree and step.total_num_scheduled_tokens:
+            return TreeStep(**vars(step), tree=shape)
+        return step
+
+    def _trees_fit(self) -> bool:
+        if self.auto:
+            max_requests = self.auto.max_tree_requests
+        elif self._fixed_shape.is_tree:
+            max_requests = MAX_VERIFIED_TOKENS // (self._fixed_shape.nodes + 1)
+        else:
+            return False
         room = self.max_model_len - self.num_spec_tokens - 1 - TREE_LOOKAHEAD
-        self.trees_fit = 0 < len(self.running) <= self.max_tree_requests and all(
+        # A grammar's masks and a thinking budget are made for one chain.
+        return 0 < len(self.running) <= max_requests and all(
             request.num_computed_tokens <= room
             and not request.use_structured_output
             and request.sampling_params is not None
             and request.sampling_params.thinking_token_budget is None
             for request in self.running
         )
-        self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD * self.trees_fit)
-        step = super().schedule(throttle_prefills)
-        if self.trees_fit and self.tree_nodes and step.total_num_scheduled_tokens:
-            return TreeStep(**vars(step), tree_nodes=self.tree_nodes)
-        return step
 
-
-class DepthLookup:
-    """Takes the place of vLLM's table from batch size to depth."""
-
-    def __init__(self, scheduler: "AutoDepthScheduler") -> None:
-        self._scheduler = scheduler
-
-    def __getitem__(self, num_requests: int) -> int:
-        scheduler, policy = self._scheduler, self._scheduler.depth_policy
-        drafts = policy.choose(Load(num_requests, scheduler.mean_context), scheduler.trees_fit)
-        scheduler.tree_nodes = drafts if drafts > policy.max_depth else 0
-        return min(drafts, policy.max_depth)
-
-
-class AutoDepthScheduler(TreeScheduler):
-    def _init_drafting(self) -> None:
-        super()._init_drafting()
-        depths = draft_depths(self.vllm_config)
-        costs = unmeasured_costs(depths, self.scheduler_config.max_num_seqs)
-        self.depth_policy = DepthPolicy(depths[-1], costs)
-        self.dynamic_sd_lookup: Any = DepthLookup(self)
-        self.mean_context = 0
-        self.max_tree_requests = 0  # until the worker has timed its trees
-        self._last_steady_drafts: int | None = None
-        self._last_output_time = 0.0
-        self._launched_a_prompt = False
-        self.speedup = SpeedupTotals()
-        speculative = self.vllm_config.speculative_config
-        assert speculative is not None
-        self._rare_acceptance = RareAcceptanceWarning(str(speculative.model))
-        engine_core_compat.answer_speedup_calls()
-
-    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        step = super().schedule(throttle_prefills)
-        widest = max(step.num_scheduled_tokens.values(), default=0)
-        self._launched_a_prompt = bool(step.scheduled_new_reqs) or widest > self.num_spec_tokens + 1
-        return step
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        if scheduler_output.scheduled_new_reqs and self.vllm_config.model_config.is_hybrid:
+            remove_padding_from_prompts(scheduler_output)
+        super()._update_after_schedule(scheduler_output)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
-        step, output, policy = scheduler_output, model_runner_output, self.depth_policy
-        measured = measurements_of(output)
-        if measured.costs:
-            policy.costs = CostModel(measured.costs)
-            trees = (row for drafts, row in measured.costs.items() if drafts > policy.max_depth)
-            self.max_tree_requests = max((row[-1][0] for row in trees), default=0)
-        if step.total_num_scheduled_tokens:
-            self._observe_cost(step, output, measured.tree_nodes)
-            self._observe_acceptance(step, output, measured)
-        return super().update_from_output(step, output)
-
-    def _observe_acceptance(
-        self, step: SchedulerOutput, output: ModelRunnerOutput, measured: Measurements
-    ) -> None:
-        drafts, policy = step.scheduled_spec_decode_tokens, self.depth_policy
-        if measured.tried:
-            policy.observe_trials(measured.tried, measured.accepted, TRIAL_STEPS)
-        accepted = [len(tokens) - 1 for tokens in output.sampled_token_ids]
-        if measured.tree_nodes:
-            rows = len(accepted)
-            chain_tokens = rows + sum(measured.chain_accepted)
-            policy.tree_gain.observe(measured.tree_nodes, rows + sum(accepted), chain_tokens)
-            accepted = measured.chain_accepted
-        if policy.has_trials:
-            return
-        results = Counter(
-            (len(drafts[req_id]), count)
-            for req_id, count in zip(output.req_ids, accepted, strict=True)
-            if count >= 0 and req_id in drafts
-        )
-        if results:
-            policy.acceptance.observe(results)
-        self._rare_acceptance.observe(policy.depth, policy.acceptance)
-
-    def _observe_cost(
-        self, step: SchedulerOutput, output: ModelRunnerOutput, tree_nodes: int
-    ) -> None:
-        """Between the outputs of two steady steps lies exactly one round."""
-        now, depth = time.perf_counter(), step.num_spec_tokens_to_schedule
-        contexts, replies = step.scheduled_cached_reqs.num_computed_tokens, output.sampled_token_ids
-        # A prompt's chunk samples nothing.
-        has_prompt = bool(step.scheduled_new_reqs) or not all(replies)
-        if contexts:
-            self.mean_context = sum(contexts) // len(contexts)
-            self.depth_policy.prompt_rate.observe(has_prompt, sum(map(len, replies)) / len(replies))
-        steady = not has_prompt and set(step.num_scheduled_tokens.values()) == {depth + 1}
-        drafts = tree_nodes or depth
-        # A step that drafts trees but has none to verify costs what neither kind does.
-        steady &= bool(tree_nodes) == isinstance(step, TreeStep)
-        # The engine launches the next step before it reads this output, and launching a prompt
-        # can take longer than a round. Deep rounds meet prompts more often, and would look slow.
-        steady &= not self._launched_a_prompt
-        if steady and drafts == self._last_steady_drafts:
-            load, costs = Load(len(contexts), self.mean_context), self.depth_policy.costs
-            costs.observe(load, drafts, now - self._last_output_time)
-            tokens_each = sum(map(len, replies)) / len(replies)
-            self.speedup.add(costs.seconds_by_depth(load), drafts, tokens_each)
-        self._last_steady_drafts, self._last_output_time = drafts if steady else None, now
-
-
-class AsyncShortPromptScheduler(ShortPromptScheduler, AsyncScheduler):
-    pass
-
-
-class AsyncSaltScheduler(SaltScheduler, AsyncScheduler):
-    pass
-
-
-class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):
-    pass
+    ) -> dict[int, EngineCoreOutputs]:
+        if self.auto:
+            self.auto.observe(scheduler_output, model_runner_output)
+        return super().update_from_output(scheduler_output, model_runner_output)
 
 
 class AsyncAutoDepthScheduler(AutoDepthScheduler, AsyncScheduler):

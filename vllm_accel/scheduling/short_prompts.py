@@ -6,15 +6,11 @@ holds the placeholders too. This can go when vLLM pads only requests that have a
 """
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 
 
-class ShortPromptScheduler(Scheduler):
-    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        step = scheduler_output
-        for request in step.scheduled_new_reqs:
-            if self.vllm_config.model_config.is_hybrid and not request.num_computed_tokens:
-                padding = len(step.scheduled_spec_decode_tokens.pop(request.req_id, ()))
-                step.num_scheduled_tokens[request.req_id] -= padding
-                step.total_num_scheduled_tokens -= padding
-        super()._update_after_schedule(step)
+def remove_padding_from_prompts(step: SchedulerOutput) -> None:
+    for request in step.scheduled_new_reqs:
+        if not request.num_computed_tokens:
+            padding = len(step.scheduled_spec_decode_tokens.pop(request.req_id, ()))
+            step.num_scheduled_tokens[request.req_id] -= padding
+            step.total_num_scheduled_tokens -= padding

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from vllm_accel.logger import logger
 from vllm_accel.scheduling.acceptance import Acceptance
 from vllm_accel.scheduling.costs import NO_TIME
+from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 
 # Below this, a first draft is wasted too often for any load to pay for it.
 RARE_ACCEPTANCE = 0.25
@@ -18,8 +19,10 @@ class SpeedupTotals:
     def __init__(self) -> None:
         self.seconds = self.seconds_at_depth_0 = 0.0
 
-    def add(self, seconds_by_depth: Mapping[int, float], depth: int, tokens_each: float) -> None:
-        plain, drafted = seconds_by_depth.get(0, 0.0), seconds_by_depth.get(depth, 0.0)
+    def add(
+        self, seconds: Mapping[DraftShape, float], shape: DraftShape, tokens_each: float
+    ) -> None:
+        plain, drafted = seconds.get(NO_DRAFTS, 0.0), seconds.get(shape, 0.0)
         if min(plain, drafted) > NO_TIME:
             self.seconds += drafted
             self.seconds_at_depth_0 += tokens_each * plain
@@ -31,8 +34,8 @@ class RareAcceptanceWarning:
     def __init__(self, drafter: str) -> None:
         self._drafter, self._steps, self._said = drafter, 0, False
 
-    def observe(self, depth: int | None, acceptance: Acceptance) -> None:
-        self._steps = self._steps + 1 if depth == 0 else 0
+    def observe(self, shape: DraftShape | None, acceptance: Acceptance) -> None:
+        self._steps = self._steps + 1 if shape == NO_DRAFTS else 0
         if self._said or self._steps < LONG_STAY_STEPS:
             return
         self._steps = 0

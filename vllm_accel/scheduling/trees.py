@@ -2,6 +2,8 @@
 
 from math import log2
 
+from vllm_accel.scheduling.shape import DraftShape
+
 # A tree of four times the chain's tokens yields this much more, until rounds show otherwise.
 # That guess counts as a few rounds' tokens and never fades, so trees get tried again.
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.25, 40.0
@@ -15,31 +17,32 @@ MOST_GAIN_PER_ACCEPTED_DRAFT = 2.0
 
 
 class TreeGain:
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
+    def __init__(self) -> None:
         self.first_guess = FIRST_GUESS
         self._gained = self._weight = 0.0
 
-    def observe(self, nodes: int, tokens: int, chain_tokens: int) -> None:
+    def observe(self, tree: DraftShape, tokens: int, chain_tokens: int) -> None:
         """Add a step whose trees gave `tokens`, where their chains would have given fewer."""
         self._gained += tokens - chain_tokens
-        self._weight += chain_tokens * self._size(nodes)
+        self._weight += chain_tokens * _relative_gain(tree)
 
     def fade(self) -> None:
         """Call it once in each step."""
         factor = 0.5 ** (1 / HALF_LIFE_STEPS)
         self._gained, self._weight = self._gained * factor, self._weight * factor
 
-    def ratio(self, nodes: int) -> float:
+    def ratio(self, tree: DraftShape) -> float:
         gain = (self._gained + self.first_guess * FIRST_GUESS_WEIGHT) / (
             self._weight + FIRST_GUESS_WEIGHT
         )
-        return 1 + gain * self._size(nodes)
+        return 1 + gain * _relative_gain(tree)
 
-    def more_tokens(self, nodes: int, chain_tokens: float) -> float:
+    def more_tokens(self, tree: DraftShape, chain_tokens: float) -> float:
         """What a round's tree adds for one request, to the tokens that its chain gives."""
         most = MOST_GAIN_PER_ACCEPTED_DRAFT * (chain_tokens - 1)
-        return min(chain_tokens * (self.ratio(nodes) - 1), most)
+        return min(chain_tokens * (self.ratio(tree) - 1), most)
 
-    def _size(self, nodes: int) -> float:
-        return float((log2((nodes + 1) / (self._depth + 1)) / 2) ** _POWER)
+
+def _relative_gain(tree: DraftShape) -> float:
+    """Against a tree of four times the chain's tokens."""
+    return float((log2((tree.nodes + 1) / (tree.depth + 1)) / 2) ** _POWER)

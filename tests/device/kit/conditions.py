@@ -67,10 +67,7 @@ def scripted_depths(depths, host):
 
 def depth_policy(host):
     """Give the choice back to `method: auto`."""
-    from vllm_accel.scheduling.scheduler import DepthLookup
-
-    scheduler = host.scheduler
-    return patch.object(scheduler, "dynamic_sd_lookup", DepthLookup(scheduler))
+    return patch.object(host.scheduler, "dynamic_sd_lookup", host.scheduler.auto)
 
 
 @contextmanager

@@ -61,10 +61,15 @@ class Probe:
     def probe_depths(self, *depths):
         """Take each step's depth or tree size from `depths` in turn. With none, `auto` chooses."""
         from vllm_accel.scheduling.policy import DepthPolicy
+        from vllm_accel.scheduling.shape import DraftShape
+
+        def choose(policy, *_):
+            nodes = next(script)
+            return DraftShape(min(nodes, policy.max_depth), nodes)
 
         if held := self.__dict__.pop("_probe_patch", None):
             held.stop()
         if depths:
             script = cycle(map(int, depths))
-            self._probe_patch = patch.object(DepthPolicy, "choose", lambda *_: next(script))
+            self._probe_patch = patch.object(DepthPolicy, "choose", choose)
             self._probe_patch.start()

@@ -131,7 +131,10 @@ def small_lm_head_blocks(host):
 @contextmanager
 def scripted_choices(choices, host):
     """Under `method: auto`, take each step's depth, or its tree's size, from `choices`."""
-    scheduler, script = host.scheduler, cycle(choices)
-    choose = patch.object(scheduler.depth_policy, "choose", lambda *_: next(script))
+    from vllm_accel.scheduling.shape import DraftShape
+
+    policy = host.scheduler.auto.policy
+    script = cycle([DraftShape(min(nodes, policy.max_depth), nodes) for nodes in choices])
+    choose = patch.object(policy, "choose", lambda *_: next(script))
     with conditions.depth_policy(host), choose:
         yield
