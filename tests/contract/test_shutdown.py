@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
 
 
-@pytest.mark.parametrize("part", ["fused_target", "lookup", "_trials", "round", "drafter", "trees"])
+@pytest.mark.parametrize("part", ["fused_target", "round", "accel_speculator", "trees"])
 def test_the_runner_drops_each_part_that_holds_tensors(part):
     runner = AccelModelRunner.__new__(AccelModelRunner)
     runner.counters, runner.context = MagicMock(), MagicMock()

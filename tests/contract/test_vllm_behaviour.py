@@ -23,7 +23,7 @@ from vllm_accel.round.sampling import NUM_BUILT_IN_PROCESSORS
 from vllm_accel.worker.v2 import managers
 from vllm_accel.worker.v2.spec_decode import prompt_steps
 from vllm_accel.worker.v2.spec_decode.graph_modes import choose_graph_modes
-from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.spec_decode.speculator import AccelARSpeculator
 
 
 def test_a_step_without_tokens_does_the_bookkeeping_and_no_more():
@@ -150,12 +150,15 @@ def test_the_drafter_is_judged_by_its_own_shapes(query_heads, enforce_eager, mod
 @pytest.mark.parametrize(("dispatched", "counted"), [("FULL", "FULL"), ("PIECEWISE", "NONE")])
 def test_a_wide_prompt_step_is_counted_as_it_runs(dispatched, counted):
     """Two eager passes take the place of `_prefill`, which vLLM skips when it has a full graph."""
-    drafter = MagicMock(spec=AccelSpeculator, counters=MagicMock(), _prompt_batch=MagicMock())
+    drafter = MagicMock(spec=AccelARSpeculator, counters=MagicMock())
     with (
-        patch.object(prompt_steps, "stoppable_layer"),
-        patch.object(eagle.TargetDependentARSpeculator, "_build_drafter_attn_metadata"),
+        patch.object(prompt_steps, "takes_two_passes"),
+        patch.object(
+            eagle.TargetDependentARSpeculator, "_build_drafter_attn_metadata", return_value=({}, {})
+        ),
     ):
-        AccelSpeculator._build_drafter_attn_metadata(
+        metadata, _ = AccelARSpeculator._build_drafter_attn_metadata(
             drafter, None, {}, {}, CUDAGraphMode[dispatched]
         )
+    assert isinstance(metadata, prompt_steps.TwoPasses) == (counted == "NONE")
     drafter.counters.step.assert_called_once_with("draft_prefill", CUDAGraphMode[counted])

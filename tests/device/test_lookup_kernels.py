@@ -30,8 +30,8 @@ class Rig:
     def __init__(self, where, slots, width, k, vocab_size=VOCAB_SIZE, sampled_drafts=False):
         from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
-        from vllm_accel.drafters.lookup.drafter import Lookup
         from vllm_accel.drafters.lookup.inputs import History
+        from vllm_accel.drafters.lookup.lookup import Lookup
 
         self.where, self.k = where, k
         self._tokens = torch.zeros(slots, width, dtype=torch.int32)

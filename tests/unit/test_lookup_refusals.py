@@ -1,28 +1,14 @@
 """What lookup refuses at start-up."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
 from vllm_accel.config.options import SpeculationOptions
-from vllm_accel.drafters.lookup.drafter import build_lookup
 from vllm_accel.errors import AccelError
-from vllm_accel.worker.v2.spec_decode.replacements import refuse_our_options
-
-
-class NgramSpeculator:
-    pass
-
-
-def config(**switches):
-    return SimpleNamespace(additional_config=SpeculationOptions(**switches).added_to({}))
-
-
-@pytest.mark.parametrize("switch", ["lookup", "lean_drafter"])
-def test_a_speculator_that_is_not_ours(switch):
-    refuse_our_options(NgramSpeculator(), config())
-    with pytest.raises(AccelError, match=f'NgramSpeculator.*Set "{switch}": false in'):
-        refuse_our_options(NgramSpeculator(), config(**{switch: True}))
+from vllm_accel.worker.v2.spec_decode.speculator import AccelEagleSpeculator
 
 
 @pytest.mark.parametrize(
@@ -30,6 +16,10 @@ def test_a_speculator_that_is_not_ours(switch):
     [(object(), 64, "unwatermarked"), (None, 2**24 + 1, "--max-model-len")],
 )
 def test_what_the_kernels_cannot_serve(watermarker, max_model_len, cause):
-    speculator = SimpleNamespace(draft_watermarker=watermarker, vocab_size=8)
-    with pytest.raises(AccelError, match=cause):
-        build_lookup(speculator, SimpleNamespace(max_model_len=max_model_len))
+    def start(speculator, *_):
+        speculator.draft_watermarker, speculator.vocab_size = watermarker, 8
+
+    config = SimpleNamespace(additional_config=SpeculationOptions(lookup=True).added_to({}))
+    states = SimpleNamespace(max_model_len=max_model_len)
+    with patch.object(EagleSpeculator, "__init__", start), pytest.raises(AccelError, match=cause):
+        AccelEagleSpeculator(config, None, states, None, None)

@@ -8,9 +8,9 @@ from vllm.v1.worker.gpu import dp_utils
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 
-from vllm_accel.drafters.base import Drafter
 from vllm_accel.round.batch import RoundBatch
 from vllm_accel.round.shape import RoundShape
+from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 
 Agreement = tuple[BatchExecutionDescriptor, DPSyncState | None]
 
@@ -42,7 +42,7 @@ def agree(manager: CudaGraphManager, batch: RoundBatch) -> Agreement:
 
 
 def padded_as_agreed(
-    batch: RoundBatch, agreement: Agreement, drafter: Drafter | None
+    batch: RoundBatch, agreement: Agreement, drafter: AccelSpeculator | None
 ) -> RoundBatch | str:
     """`batch` with the ranks' padding, or the reason that it leaves the fast path."""
     (desc, sync_state), shape = agreement, batch.shape

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.kv_connector import KVConnector
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 from vllm.v1.worker.gpu.states import RequestState
@@ -71,6 +72,7 @@ class RunnerParts:
     runner: RunnerMethods
     target: TargetPass
     drafter: Drafter | None
+    draft_logits: DraftLogitsCache | None  # if drafts are sampled
     trees: Trees | None
     # Maps the target's last hidden states to those that its drafter takes.
     hidden_states_for_drafter: Callable[[torch.Tensor], torch.Tensor]

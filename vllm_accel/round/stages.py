@@ -140,7 +140,7 @@ class Stages:
         assert parts.drafter is not None
         with parts.runner.draft_context():
             if trees := self._trees(shape):
-                drafts = trees.drafter.draft(verified, shape)
+                drafts = trees.drafter.draft(verified, shape.num_drafts)
             else:
                 drafts = parts.drafter.draft(verified, shape.draft_depth)
         store_drafts(drafts, shape.draft_depth, verified.batch.idx_mapping, parts.req_states)

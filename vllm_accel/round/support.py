@@ -10,8 +10,8 @@ from vllm.v1.worker.utils import groups_with_metadata_builders
 
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.config.gains import Gain, Settings, obstacles
-from vllm_accel.drafters.base import Drafter
 from vllm_accel.round.target_pass import TargetPass
+from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 
 
 def engine_fallback_reason(
@@ -37,8 +37,8 @@ def _checks(
     yield "no full decode graphs for the target", not target.shapes()
     groups = list(runner.attn_groups)
     if (drafter := runner.speculator) is not None:
-        yield f"speculator {type(drafter).__name__}", not isinstance(drafter, Drafter)
-        assert isinstance(drafter, Drafter)
+        yield f"speculator {type(drafter).__name__}", not isinstance(drafter, AccelSpeculator)
+        assert isinstance(drafter, AccelSpeculator)
         yield str(reason := drafter.fallback_reason()), reason is not None
         groups += drafter.attention_groups()
     for row in groups:

@@ -175,11 +175,11 @@ class Verifier:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         parts, buffers = self._parts, self._buffers
         tokens = slice(rows.start * query_len, rows.stop * query_len)
-        rules, drafter = parts.rejection_sampler, parts.drafter
-        assert rules is not None and drafter is not None
+        rules = parts.rejection_sampler
+        assert rules is not None
         sampled, counts = rejection_sampler_utils.rejection_sample(
             logits,
-            drafter.draft_logits,
+            parts.draft_logits,
             buffers.draft_sampled[tokens],
             parts.input_buffers.query_start_loc[: rows.stop - rows.start + 1],
             parts.input_buffers.positions[tokens],

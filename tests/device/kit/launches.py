@@ -11,8 +11,8 @@ def _zeros(device, *shape, dtype=torch.int32):
 
 def launch_lookup_kernels(device):
     from vllm_accel.drafters.lookup.branches import Branches
-    from vllm_accel.drafters.lookup.drafter import Lookup
     from vllm_accel.drafters.lookup.inputs import Drafted, History
+    from vllm_accel.drafters.lookup.lookup import Lookup
 
     ints, longs = partial(_zeros, device), partial(_zeros, device, dtype=torch.int64)
     for k, branches in ((1, None), (7, Branches(ints(2, 8, 8), ints(2, 8)))):

@@ -54,7 +54,7 @@ def reloaded(host):
         weights = [weight for weight in speculator.model.parameters() if weight.dim() == 2]
         for weight in weights:
             weight.neg_()
-        speculator.refresh_copies()
+        speculator.weights_changed()
         for weight in weights:
             weight.neg_()
     host.llm.collective_rpc("reload_weights")

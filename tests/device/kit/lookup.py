@@ -67,14 +67,14 @@ class Reference:
 @contextmanager
 def heads_kept(host):
     """At start-up: have every graph keep what the lookup was given."""
-    from vllm_accel.drafters.lookup.drafter import Lookup
+    from vllm_accel.drafters.lookup.lookup import Lookup
 
     revise = Lookup.revise
 
     def keep_and_revise(lookup, step, *args):
         rows, k = step.drafts.shape
-        if not hasattr(host, "heads"):  # The first call is a dummy run, outside any graph.
-            host.heads = step.drafts.new_zeros(len(step.idx_mapping), k + 2)
+        if not hasattr(host, "heads"):  # The first call is a warm-up, outside any graph.
+            host.heads = step.drafts.new_zeros(len(lookup.num_from_drafter()), k + 2)
         host.heads[:rows, 0] = step.num_sampled
         host.heads[:rows, 1].fill_(step.depth)
         host.heads[:rows, 2:] = step.drafts

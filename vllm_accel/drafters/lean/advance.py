@@ -3,10 +3,8 @@
 import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
-from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
-    TargetDependentARSpeculator,
-)
 
+from vllm_accel.drafters.buffers import StepBuffers
 from vllm_accel.drafters.lean.kernels import best_candidate
 
 
@@ -57,7 +55,7 @@ def _advance_kernel(
 
 
 def advance(
-    speculator: TargetDependentARSpeculator,
+    drafter: StepBuffers,
     group: int,
     step: int,
     candidates: torch.Tensor,
@@ -67,26 +65,26 @@ def advance(
 
     The drafter's layers keep their keys and values in cache group `group`.
     """
-    buffers, tables = speculator.input_buffers, speculator.block_tables
+    buffers, tables = drafter.input_buffers, drafter.block_tables
     rows, count, width = len(candidates), candidates.shape[1] // 2, output.shape[1]
     block_table = tables.block_tables[group].gpu
     chunk = min(4096, triton.next_power_of_2(width))
     _advance_kernel[rows, 1 + triton.cdiv(width, chunk)](
         candidates,
-        speculator.draft_tokens,
-        speculator.draft_tokens.stride(0),
+        drafter.draft_tokens,
+        drafter.draft_tokens.stride(0),
         step,
         output,
         output.stride(0),
-        speculator.hidden_states,
+        drafter.hidden_states,
         buffers.input_ids,
         buffers.positions,
         buffers.seq_lens,
         tables.slot_mappings[group],
-        speculator.idx_mapping,
+        drafter.idx_mapping,
         block_table,
         block_table.stride(0),
-        speculator.max_model_len_gpu,
+        drafter.max_model_len_gpu,
         BLOCK_SIZE=tables.block_sizes[group],
         PAD=PAD_SLOT_ID,
         COUNT=count,

@@ -62,10 +62,20 @@ def block_candidates(
     """For each row, the (score, token) of the best in each block of `head_rows`."""
     (rows, width), (blocks, block) = base.inputs.shape, head_rows.shape
     rank = 0 if markov is None else markov.weight.shape[1]
+    markov = markov or base  # With rank 0 the kernel never reads it.
     candidates = torch.empty(rows, blocks, 2, dtype=torch.float32, device=tokens.device)
     _candidates_kernel[rows, blocks](
-        *(candidates, head_rows, tokens, *base, *(markov or base)),
-        *(base.approx_logits.stride(0), base.inputs.stride(0)),
+        candidates,
+        head_rows,
+        tokens,
+        base.approx_logits,
+        base.weight,
+        base.inputs,
+        markov.approx_logits,
+        markov.weight,
+        markov.inputs,
+        base.approx_logits.stride(0),
+        base.inputs.stride(0),
         BLOCK=block,
         PADDED_BLOCK=triton.next_power_of_2(block),
         WIDTH=width,
@@ -107,7 +117,12 @@ def advance_markov(
     """Make each row's best candidate its draft, and put that token's embedding in `embeds`."""
     (rows, rank), count = embeds.shape, candidates.shape[1] // 2
     _advance_kernel[(rows,)](
-        *(candidates, drafts, table, embeds, drafts.stride(0), step),
+        candidates,
+        drafts,
+        table,
+        embeds,
+        drafts.stride(0),
+        step,
         COUNT=count,
         PADDED_COUNT=triton.next_power_of_2(count),
         RANK=rank,

@@ -10,10 +10,29 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
+from vllm.config import ModelConfig
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from vllm_accel.observability.startup import note_downgrade
 
 # A script's share grows with its number of tokens to this power. Below 1, because a script
 # with few tokens uses each more often.
 _SHARE_POWER = 0.75
+
+
+def rank_vocabulary(config: ModelConfig) -> np.ndarray:
+    """`rank_tokens` for a model's own tokenizer."""
+    tokenizer = cached_tokenizer_from_config(config)
+    if tokenizer is None:
+        note_downgrade(
+            "with skip_tokenizer_init, the lean drafter assumes that low ids are frequent",
+            "Load the tokenizer to draft well in languages whose ids are high.",
+        )
+        stops = getattr(config.hf_text_config, "eos_token_id", None)
+        return rank_tokens(config.get_vocab_size(), [], np.ravel(stops or []).tolist())
+    texts = (tokenizer.decode([token]) for token in range(len(tokenizer)))
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    return rank_tokens(config.get_vocab_size(), texts, special)
 
 
 def rank_tokens(vocab_size: int, texts: Iterable[str], special: Iterable[int]) -> np.ndarray:

@@ -57,8 +57,17 @@ def find_branches(
     """Call it after the search, while `step` still holds the drafter's own drafts."""
     rows, k = step.drafts.shape
     _branches_kernel[rows, step.depth](
-        *(*out, step.idx_mapping, step.drafts, history.tokens, history.lengths, keys),
-        *(k, history.tokens.shape[1], history.vocab_size, splits),
+        out.tokens,
+        out.scores,
+        step.idx_mapping,
+        step.drafts,
+        history.tokens,
+        history.lengths,
+        keys,
+        k,
+        history.tokens.shape[1],
+        history.vocab_size,
+        splits,
         STEPS=keys.shape[2],
         SPLITS=MAX_SPLITS,
         num_warps=1,

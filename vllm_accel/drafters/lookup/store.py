@@ -189,8 +189,15 @@ class ReplyStore:
         """Call it when the request has finished, before another takes its index."""
         tokens, lengths, _ = self._history
         _keep_kernel[(1,)](
-            *(self._ring, self._index, self._end, self._owners, tokens, lengths),
-            *(tokens.shape[1], req_idx, prompt_len),
+            self._ring,
+            self._index,
+            self._end,
+            self._owners,
+            tokens,
+            lengths,
+            tokens.shape[1],
+            req_idx,
+            prompt_len,
             CAPACITY=self._capacity,
         )
 
@@ -205,11 +212,27 @@ class ReplyStore:
     ) -> None:
         """Replace a row's drafts if a reply matches further back than its own text does."""
         (rows, k), (tokens, lengths, vocab_size) = step.drafts.shape, self._history
+        branch_tokens, branch_scores = branches or (None, None)
         _recall_kernel[(rows,)](
-            *(self._ring, self._index, self._owners),
-            *(step.idx_mapping, step.num_sampled, step.drafts, tokens, lengths, keys),
-            *(chooser.records, chooser.copied, guesses, *(branches or (None, None))),
-            *(k, tokens.shape[1], vocab_size, step.depth, splits),
+            self._ring,
+            self._index,
+            self._owners,
+            step.idx_mapping,
+            step.num_sampled,
+            step.drafts,
+            tokens,
+            lengths,
+            keys,
+            chooser.records,
+            chooser.copied,
+            guesses,
+            branch_tokens,
+            branch_scores,
+            k,
+            tokens.shape[1],
+            vocab_size,
+            step.depth,
+            splits,
             STEPS=keys.shape[2],
             SPLITS=MAX_SPLITS,
             GUESSES=triton.next_power_of_2(k + 1),

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions
-from vllm_accel.drafters.lookup.drafter import Lookup
+from vllm_accel.drafters.lookup.lookup import Lookup
 from vllm_accel.observability import startup
 from vllm_accel.observability.counters import StepCounters
 from vllm_accel.observability.coverage import CaptureCost, Coverage
@@ -29,11 +29,13 @@ class Runner(Protocol):
     vllm_config: VllmConfig
     device: torch.device
     counters: StepCounters
-    lookup: Lookup | None
     fused_target: FusedTarget
     graph_bytes: int
     round_costs: CostTable
     fallback_reason: str | None  # why no step can take the fast path
+
+    @property
+    def lookup(self) -> Lookup | None: ...
 
     @property
     def trees(self) -> object:

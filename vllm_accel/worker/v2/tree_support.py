@@ -8,10 +8,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
-from vllm_accel.drafters.base import Drafter
 from vllm_accel.round.matching import can_match
 from vllm_accel.round.shape import RoundShape
-from vllm_accel.worker.v2.spec_decode.speculator import AccelSpeculator
+from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 
 # The sizes among which `auto` chooses. With the root, each fills a power of two.
 _AUTO_SIZES = (15, 31, 63)
@@ -47,28 +46,27 @@ def tree_shapes(config: VllmConfig, nodes: int, chains: list[RoundShape]) -> lis
 
 
 def unsupported_reason(
-    config: VllmConfig, cache: KVCacheConfig, drafter: Drafter, backend: DeviceBackend
+    config: VllmConfig, cache: KVCacheConfig, drafter: AccelSpeculator, backend: DeviceBackend
 ) -> str | None:
     return next((why for why, holds in _checks(config, cache, drafter, backend) if holds), None)
 
 
 def _checks(
-    config: VllmConfig, cache: KVCacheConfig, drafter: Drafter, backend: DeviceBackend
+    config: VllmConfig, cache: KVCacheConfig, drafter: AccelSpeculator, backend: DeviceBackend
 ) -> Iterator[tuple[str, bool]]:
     """A check may rely on those before it."""
-    level_by_level = isinstance(drafter, AccelSpeculator)  # then its own layers attend by a mask
+    yield str(reason := drafter.no_trees_reason()), reason is not None
+    unmasked = drafter.attention_layer_names() - drafter.tree_masked_layer_names()
     yield "recurrent layers", config.model_config.is_hybrid
     yield "this way of accepting drafts", not can_match(config)
     yield "LoRA", config.lora_config is not None
     yield "a KV connector", config.kv_transfer_config is not None
     yield "data parallelism", config.parallel_config.data_parallel_size > 1
-    if isinstance(drafter, AccelSpeculator):
-        yield "a drafter with several cache groups", drafter.only_cache_group() is None
     fused = config.compilation_config.pass_config.fuse_attn_quant
     yield "attention that quantises its output", bool(fused)
     layouts = set()
     for name in (name for group in cache.kv_cache_groups for name in group.layer_names):
-        if name in drafter.attention_layer_names() and not level_by_level:
+        if name in unmasked:
             continue
         layer = config.compilation_config.static_forward_context[name]
         yield "latent attention", not isinstance(layer, Attention)

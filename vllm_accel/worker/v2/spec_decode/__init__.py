@@ -1,1 +1,1 @@
-"""Eagle and MTP speculators."""
+"""Our subclasses of vLLM's speculators, which connect them to `vllm_accel.drafters`."""

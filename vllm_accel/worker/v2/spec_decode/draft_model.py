@@ -14,12 +14,12 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from vllm_accel.backends.base import Lengths
-from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
+from vllm_accel.compilation.manager import GraphContext
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 
 
 class DraftModelOnHostLengths(StandaloneARSpeculator):
-    """It does not implement `Drafter`, so its engine has no fast path."""
+    """It is no `AccelSpeculator`, so its engine has no fast path."""
 
     prefill_cudagraph_manager: EaglePrefillGraphManager
     decode_cudagraph_manager: EagleDecodeGraphManager
@@ -33,7 +33,9 @@ class DraftModelOnHostLengths(StandaloneARSpeculator):
 
     def _lengths(self, draft_step: int) -> Lengths:
         query_lens, seq_lens = self._target_context.lengths(draft_step)
-        return Lengths(query_lens + (draft_step == 0), np.minimum(seq_lens + 1, self.max_model_len))
+        if draft_step == 0:
+            query_lens = query_lens + 1
+        return Lengths(query_lens, np.minimum(seq_lens + 1, self.max_model_len))
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
@@ -46,10 +48,6 @@ class DraftModelOnHostLengths(StandaloneARSpeculator):
         self.decode_cudagraph_manager = EagleDecodeGraphManager(
             self.decode_cudagraph_manager, mode, self._context, self.supports_decode_metadata_update
         )
-
-    def graph_managers(self) -> list[RoleGraphManager]:
-        decodes = self.num_speculative_steps > 1
-        return [self.prefill_cudagraph_manager] + [self.decode_cudagraph_manager] * decodes
 
     def capture(self) -> None:
         self._context.stream = self._target_context.stream

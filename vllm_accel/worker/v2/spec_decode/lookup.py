@@ -4,69 +4,57 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
-from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_accel.compilation.manager import RoleGraphManager
 from vllm_accel.config.options import SpeculationOptions
-from vllm_accel.drafters.base import VerifiedBatch
-from vllm_accel.drafters.lookup.branches import Branches
-from vllm_accel.drafters.lookup.drafter import Lookup, request_history
+from vllm_accel.drafters.lookup.drafters import LookupAlone
 from vllm_accel.drafters.lookup.inputs import Drafted
+from vllm_accel.drafters.lookup.lookup import Lookup, build_lookup
 from vllm_accel.drafters.lookup.trials import TrialReporter
+from vllm_accel.drafters.tree.drafter import TreeDrafter
+from vllm_accel.drafters.tree.one_pass import LookupGrower
+from vllm_accel.drafters.tree.pool import NodePool
+from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 
 
-class LookupSpeculator(BaseSpeculator):
-    """Implements `Drafter`. It has no weights and no cache, and launches two kernels a step."""
+class LookupSpeculator(AccelSpeculator):
+    """It has no weights, no cache and no graphs of its own."""
+
+    lookup: Lookup
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState):
-        self._k = req_states.num_speculative_steps
-        self._lookup = Lookup(request_history(req_states, req_states.vocab_size), self._k)
-        self.lookup: Lookup | None = self._lookup
+        options, speculation = SpeculationOptions.of(vllm_config), vllm_config.speculative_config
+        assert speculation is not None
+        self.req_states = req_states
+        self.lookup = build_lookup(req_states, req_states.vocab_size, options)
         self._drafts = torch.zeros_like(req_states.draft_tokens)
-        assert vllm_config.speculative_config is not None
+        self._trials: TrialReporter | None = None
         # Imposed acceptance has nothing to do with the tokens, so only verification shows it.
-        imposed = vllm_config.speculative_config.rejection_sample_method == "synthetic"
-        reports = SpeculationOptions.of(vllm_config).auto_depth and not imposed
-        self.trial_reporter = TrialReporter(self._lookup.copier) if reports else None
+        if options.auto_depth and speculation.rejection_sample_method != "synthetic":
+            self._trials = TrialReporter(self.lookup.copier)
 
-    def graph_managers(self) -> list[RoleGraphManager]:
-        return []
+    def drafter(self) -> LookupAlone:
+        return LookupAlone(self.lookup, self._drafts)
 
-    def attention_groups(self) -> list[list[AttentionGroup]]:
-        return []
+    def tree_drafter(self, pool: NodePool) -> TreeDrafter:
+        return TreeDrafter(LookupGrower(self.drafter(), pool), pool, lookup=None)
 
-    def attention_layer_names(self) -> set[str]:
-        return set()
+    def add_trials(self, output: AsyncModelRunnerOutput) -> AsyncModelRunnerOutput:
+        return output if self._trials is None else self._trials.add_to(output)
 
-    def fallback_reason(self) -> str | None:
-        return None
-
-    def padded_rows(self, num_reqs: int) -> int | None:
-        return None
-
-    def refresh_copies(self) -> None:
-        pass
+    def finish_warm_up(self) -> None:
+        super().finish_warm_up()
+        if self._trials is not None:
+            self._trials.start()
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         pass
 
     def capture(self) -> None:
         pass
-
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        self._lookup.add_request(req_index)
-
-    def draft(
-        self, verified: VerifiedBatch, depth: int, branches: Branches | None = None
-    ) -> torch.Tensor:
-        return self._draft(
-            verified.batch, verified.num_sampled, verified.num_wrong, depth, branches
-        )
 
     def propose(
         self,
@@ -88,21 +76,10 @@ class LookupSpeculator(BaseSpeculator):
         is_profile: bool = False,
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
-        if dummy_run:  # its rows have the indices of real requests
-            return self._drafts[: input_batch.num_reqs]
-        depth = self._k if num_speculative_tokens is None else num_speculative_tokens
-        return self._draft(input_batch, num_sampled, num_rejected, depth)
-
-    def _draft(
-        self,
-        batch: InputBatch,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        depth: int,
-        branches: Branches | None = None,
-    ) -> torch.Tensor:
-        drafts = self._drafts[: batch.num_reqs]
-        self._lookup.draft(
-            Drafted(batch.idx_mapping, num_sampled, num_rejected, drafts, depth), branches
-        )
+        drafts, depth = self._drafts[: input_batch.num_reqs], num_speculative_tokens
+        if depth is None:
+            depth = self.req_states.num_speculative_steps
+        if not dummy_run:  # Its rows have the indices of real requests.
+            step = Drafted(input_batch.idx_mapping, num_sampled, num_rejected, drafts, depth)
+            self.lookup.draft(step)
         return drafts

@@ -22,9 +22,23 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 MIN_WORK = 512 * 4096**2
 
 
-def is_worthwhile(batch: InputBatch, hidden_size: int) -> bool:
-    skipped = batch.num_tokens - batch.num_reqs
-    return batch.has_prefill and skipped * hidden_size**2 >= MIN_WORK
+class TwoPasses(dict[str, Any]):
+    """The first pass's attention metadata, with the batch that the second pass is made from."""
+
+    def __init__(self, attn_metadata: dict[str, Any], batch: InputBatch) -> None:
+        super().__init__(attn_metadata)
+        self.batch = batch
+
+
+def takes_two_passes(speculator: TargetDependentARSpeculator, batch: InputBatch) -> bool:
+    skipped_tokens = batch.num_tokens - batch.num_reqs
+    return (
+        batch.has_prefill
+        and skipped_tokens * speculator.hidden_size**2 >= MIN_WORK
+        # A connector saves a layer when its attention ends.
+        and speculator.vllm_config.kv_transfer_config is None
+        and stoppable_layer(speculator) is not None
+    )
 
 
 def stoppable_layer(speculator: TargetDependentARSpeculator) -> Attention | None:

@@ -17,9 +17,9 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_accel.config.options import draft_depths
-from vllm_accel.drafters.base import Drafter
 from vllm_accel.observability.startup import note_downgrade
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
+from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 
 # vLLM's logprob kernel has one form for each power of two, up to this many columns.
@@ -61,7 +61,7 @@ def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
     yield "sampling masks", runner.sampler.return_sampling_mask
     yield "adaptive verification", runner.adaptive_verification is not None
     if drafting := runner.speculative_config:
-        yield f"method {drafting.method}", not isinstance(speculator, Drafter)
+        yield f"method {drafting.method}", not isinstance(speculator, AccelSpeculator)
 
 
 def _sampling(runner: GPUModelRunner) -> Iterator[WarmupBatch]:

@@ -6,9 +6,9 @@ from vllm.utils.mem_utils import format_gib
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
-from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.drafters.lookup.branches import Branches, find_branches
 from vllm_accel.drafters.lookup.choice import FROM_HEAD, Chooser
 from vllm_accel.drafters.lookup.copying import Copier
@@ -21,17 +21,18 @@ from vllm_accel.observability.startup import note_downgrade
 
 # vLLM gives every request room for max_model_len tokens, which can come to gigabytes.
 MAX_SHARE_OF_DEVICE = 0.01
-_TURN_OFF = 'Add "lookup": false to --speculative-config.'
+TURN_OFF = 'Add "lookup": false to --speculative-config.'
 
 
 class Lookup:
-    def __init__(self, history: History, k: int) -> None:
+    def __init__(self, history: History, k: int, store: ReplyStore | None = None) -> None:
+        """With a `store`, it also draws on the replies of finished requests."""
         self._history = history
         max_num_reqs, device = len(history.lengths), history.lengths.device
         self._keys = new_keys(max_num_reqs, k, device)
         self._chooser = Chooser(max_num_reqs, k, device)
         self.copier = Copier(self._chooser, k)
-        self.store: ReplyStore | None = None
+        self.store = store
         self._copy: tuple[np.ndarray, torch.Event] | None = None
 
     def revise(
@@ -60,10 +61,6 @@ class Lookup:
         if branches is not None:
             splits = search(step, self._history, self._keys, rivals=True)
             find_branches(step, self._history, self._keys, splits, branches)
-
-    def keep_replies(self) -> None:
-        """Also draw on finished requests. Call it before any graph is captured."""
-        self.store = ReplyStore(self._history)
 
     def num_from_drafter(self) -> torch.Tensor:
         """[max_num_reqs] How many of each request's pending drafts count as the drafter's."""
@@ -101,19 +98,15 @@ def _by_source(counts: np.ndarray) -> dict[str, dict[str, int]]:
     }
 
 
-def build_lookup(speculator: DraftModelSpeculator, states: RequestState) -> Lookup:
-    if speculator.draft_watermarker is not None:
-        raise AccelError(f"lookup would leave the tokens that it drafts unwatermarked. {_TURN_OFF}")
-    return Lookup(request_history(states, speculator.vocab_size), states.num_speculative_steps)
-
-
-def request_history(states: RequestState, vocab_size: int) -> History:
+def build_lookup(states: RequestState, vocab_size: int, options: SpeculationOptions) -> Lookup:
     """Call it before any request is added, and before the KV cache is sized."""
     if states.max_model_len > int(POSITIONS):
-        raise AccelError(f"lookup needs a --max-model-len of {int(POSITIONS)} or less. {_TURN_OFF}")
+        raise AccelError(f"lookup needs a --max-model-len of {int(POSITIONS)} or less. {TURN_OFF}")
     _move_history_to_device(states)
     vocab_size = min(states.vocab_size, vocab_size)
-    return History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
+    history = History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
+    store = ReplyStore(history) if options.lookup_scope == "server" else None
+    return Lookup(history, states.num_speculative_steps, store)
 
 
 def _move_history_to_device(states: RequestState) -> None:
