@@ -6,7 +6,7 @@ from tests.device.kit.engine import Engine, Setup, hybrid_experts_setup
 from tests.device.kit.families import SMALL, FamilyModels
 from tests.device.kit.latent import LatentModels
 from tests.device.kit.models import Models
-from tests.device.kit.modelslim import DYNAMIC, INT4, STATIC, Plan, quantised
+from tests.device.kit.modelslim import DYNAMIC, INT4, MIXED, STATIC, Plan, quantised
 from tests.device.kit.rank_host import RanksHost
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
@@ -27,7 +27,12 @@ CASES = {
     "qwen2_in_float16_from_the_older_writer": (
         Setup(Recipe("qwen2"), arguments=SMALL | {"dtype": "float16", "quantization": "ascend"}),
         Models,
-        Plan({ATTENTION: STATIC, MLP: DYNAMIC}, shifted=True, float16=True, file_suffix="_w8a8"),
+        Plan(
+            {ATTENTION: STATIC, "down_proj": DYNAMIC, MLP: MIXED},
+            shifted=True,
+            float16=True,
+            file_suffix="_w8a8",
+        ),
     ),
     "glm_with_four_bit_experts_and_mtp": (
         Setup(Recipe("glm4_moe", "mtp"), k=2, arguments=SMALL),

@@ -5,10 +5,11 @@ import signal
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import conditions, lean, rank_lean, scenarios
+from tests.device.kit import checks, conditions, lean, rank_lean, scenarios
 from tests.device.kit.checks import ROUND
 from tests.device.kit.engine import EngineError, hybrid_setup
 from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS, TensorParallelEngine
@@ -65,6 +66,25 @@ def test_text_and_drafts_as_the_depth_changes_and_slots_are_reused(engine, path,
 def test_ranks_draw_alike_without_a_seed(engine):
     """Only the first rank's tokens are heard, and the other's must be the same."""
     engine.check_unjudged([Ask(prompt(4), 5, sampling={"temperature": 1.0})])
+
+
+def second_rank_sums_wrongly(host):
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    from vllm_accel.simulator import collectives
+
+    if get_tensor_model_parallel_rank() == 0:
+        return nullcontext()
+    reduce = collectives._reduce
+    return patch.object(collectives, "_reduce", lambda *args: reduce(*args) * 1.25)
+
+
+@pytest.mark.only_on("simulator")
+def test_ranks_choose_alike_though_their_sums_differ(engine):
+    """HCCL's ranks may round a sum differently, so no choice may come from ungathered values."""
+    asks = [Ask(prompt(4), 10), Ask(prompt(5), 10, sampling={"temperature": 1.0})]
+    with patch.object(checks, "check_run"):  # the ranks' tokens and drafts are still compared
+        assert engine.check_unjudged(asks, second_rank_sums_wrongly).rounds
 
 
 def test_a_last_chunk_shaped_like_a_decode_step_on_lagging_devices(engine):

@@ -53,8 +53,14 @@ class Moves:
         rows = len(self.slots)
         starts = (K + 1) * torch.arange(rows + 1, dtype=torch.int32, device="npu")
         mamba_utils.preprocess_mamba_align_fused_kernel[triton.cdiv(rows, 8),](
-            *(self.slots, self.columns, self.computed, starts, self.accepted),
-            *(self.old_columns, self.offsets, rows),
+            self.slots,
+            self.columns,
+            self.computed,
+            starts,
+            self.accepted,
+            self.old_columns,
+            self.offsets,
+            rows,
             BLOCK_SIZE=8,
             MAMBA_BLOCK_SIZE=BLOCK,
         )

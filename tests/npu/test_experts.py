@@ -119,7 +119,10 @@ def load_experts(config, monkeypatch):
         config.compilation_config.static_forward_context.clear()
         with torch.device("npu"), set_default_torch_dtype(checkpoint.dtype):
             runner = FusedMoEFactory(
-                *(EXPERTS, CHOICES, HIDDEN, INNER),
+                EXPERTS,
+                CHOICES,
+                HIDDEN,
+                INNER,
                 quant_config=checkpoint.quant_config() if checkpoint.schemes else None,
                 prefix=f"{PREFIX}.experts",
                 **dict(settings),

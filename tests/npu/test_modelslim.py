@@ -11,12 +11,12 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.device.kit import modelslim
-from tests.device.kit.modelslim import DYNAMIC, INT4, STATIC, Plan
-from tests.npu import test_experts
+from tests.device.kit.modelslim import DYNAMIC, INT4, MIXED, STATIC, Plan
+from tests.npu import configs, test_experts
 from tests.npu.test_experts import HIDDEN, PREFIX, assert_close, batch, expected_of_experts
 from vllm_accel.backends.npu import int8_experts
 from vllm_accel.backends.npu.modelslim.config import ModelSlimConfig
-from vllm_accel.backends.npu.modelslim.model import NormBiasMethod
+from vllm_accel.backends.npu.modelslim.model import NormBiasMethod, choose_norms
 from vllm_accel.config.modelslim import FILE_NAME, Description, select_method
 from vllm_accel.errors import AccelError
 
@@ -44,7 +44,7 @@ class Checkpoint:
         return x.float() @ self.weights[f"{name}.weight"].T
 
 
-@pytest.mark.parametrize("kind", [STATIC, DYNAMIC, INT4])
+@pytest.mark.parametrize("kind", [STATIC, DYNAMIC, MIXED, INT4])
 @pytest.mark.parametrize(("split", "fused"), [("tp", True), ("ep", True), ("tp", False)])
 def test_the_experts_of_all_ranks_add_up(load_experts, monkeypatch, kind, split, fused):
     if not fused:
@@ -65,7 +65,9 @@ def fused_checkpoint(types):
 def load_fused(checkpoint):
     with torch.device("npu"), set_default_torch_dtype(torch.bfloat16):
         layer = MergedColumnParallelLinear(
-            *(HIDDEN, [32, 32], False),
+            HIDDEN,
+            [32, 32],
+            bias=False,
             quant_config=checkpoint.quant_config(),
             prefix=f"{PREFIX}.gate_up_proj",
         )
@@ -77,7 +79,7 @@ def load_fused(checkpoint):
     return layer
 
 
-@pytest.mark.parametrize("kind", [STATIC, DYNAMIC, INT4])
+@pytest.mark.parametrize("kind", [STATIC, DYNAMIC, MIXED, INT4])
 def test_a_fused_linear_layer(config, kind):
     checkpoint, (x, _) = fused_checkpoint({"_proj": kind}), batch(3)
     expected = torch.cat([checkpoint.apply(name, x) for name in (GATE, UP)], 1)
@@ -107,6 +109,22 @@ def test_a_norm_inside_attention_may_only_have_a_bias_of_zero(config):
     norm.bias[3] = 1
     with pytest.raises(AccelError, match=r"a bias in self_attn\.q_norm"):
         method.process_weights_after_loading(norm)
+
+
+def test_a_smoothed_norm_is_used_only_before_quantised_layers():
+    before, after = "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
+    entries = {"layers.0.self_attn.q_proj.weight": STATIC, "layers.0.mlp.gate_proj.weight": "FLOAT"}
+    for norm in (before, after):
+        entries |= {f"{norm}.weight": "FLOAT", f"{norm}.module.weight": STATIC}
+    description = Description.parse(entries)
+    chosen = dict(choose_norms(((name, name) for name in entries), description.smoothed_norms))
+    assert chosen[f"{before}.weight"] == f"{before}.module.weight"
+    assert chosen[f"{after}.weight"] == f"{after}.weight"
+    assert len(chosen) == 4 and not description.unsupported
+
+    del entries["layers.0.mlp.gate_proj.weight"]  # as before experts, whose router is 16-bit
+    assert Description.parse(entries).unsupported == (f"a smoothed copy of {after}",)
+    assert not Description.parse(entries | {f"{after}.bias": "FLOAT"}).unsupported
 
 
 GOOD = json.dumps({"a.weight": DYNAMIC})
@@ -156,3 +174,8 @@ def test_a_device_that_lacks_the_format_says_so(tmp_path, monkeypatch):
 
 def test_a_folder_that_does_not_exist_is_left_to_vllm(tmp_path):
     assert select(tmp_path / "missing", {}) is None
+
+
+def test_a_quantised_model_is_not_reloaded(tmp_path, backend):
+    with pytest.raises(AccelError, match="cannot reload a quantised model"):
+        backend.check_reload(configs.make_config(tmp_path, **configs.modelslim()))

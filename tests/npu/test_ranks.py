@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from tests.npu.configs import SHAPE, deepseek, llama, make_config, model, qwen3_moe
 from vllm_accel.backends.base import current_backend
-from vllm_accel.backends.npu.ranks import HCCL_MODE, hccl_mode
+from vllm_accel.backends.npu.ranks import HCCL_MODE, hccl_mode, hccl_mode_warning
 from vllm_accel.compilation import plan
 from vllm_accel.compilation.sizes import describe_workload, plan_downgrade, settled_plan
 from vllm_accel.errors import AccelError
@@ -34,14 +34,25 @@ def visible(devices):
         (TENSOR | {"distributed_executor_backend": "ray"}, "", "", 586),
         (DATA | EXPERTS, "", "", 586),
         (DATA | TENSOR | EXPERTS, "", "", 344),
-        (DATA | TENSOR | EXPERTS, "AIV", "AIV", 600),
+        (DATA | TENSOR | EXPERTS, "AIV", "AIV", 344),
+        (TENSOR | {"env": {"HCCL_DETERMINISTIC": "true"}}, "", "", 586),
     ],
 )
 def test_a_graphs_collectives_count_against_the_streams(tmp_path, arguments, given, mode, graphs):
-    with visible(4), patch.dict(os.environ, {HCCL_MODE: given}):
+    with visible(4), patch.dict(os.environ, {HCCL_MODE: given, **arguments.get("env", {})}):
         config = make_config(tmp_path, **arguments)
         assert current_backend().max_graphs(config) == graphs
         assert hccl_mode(config) == mode
+        assert bool(hccl_mode_warning(config)) == (given == "AIV")
+
+
+@pytest.mark.parametrize("given", [{}, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:128"}])
+def test_torch_npu_gets_one_variable_with_allocator_settings(given):
+    with patch.dict(os.environ, given):
+        os.environ.pop("PYTORCH_NPU_ALLOC_CONF", None)
+        current_backend().set_up_process()
+        settings = {name: value for name, value in os.environ.items() if "ALLOC_CONF" in name}
+    assert settings == (given or {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"})
 
 
 def shaped(make, layers, hidden, inner, heads, kv_heads, **more):

@@ -56,8 +56,8 @@ ACCEPTED = {
         compressed(),
         qwen3_moe(quantization_config=compressed()["model"]["quantization_config"]),
     ],
-    "ModelSlim's `W8A8`, `W8A8_DYNAMIC` and `W4A8_DYNAMIC`": [
-        modelslim(kind) for kind in ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC")
+    "ModelSlim's `W8A8`, `W8A8_DYNAMIC`, `W8A8_MIX` and `W4A8_DYNAMIC`": [
+        modelslim(kind) for kind in ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC")
     ],
     "LoRA, with several adapters in a batch": [{"enable_lora": True, "max_loras": 4}],
     "Head sizes 64, 128 and 256": [llama(head_dim=size) for size in (64, 128, 256)],

@@ -150,8 +150,8 @@ BROKEN = {
     "must be in the NZ format": lambda: swiglu(ones(1, 2, 4, dtype=INT8)),
     "must not be sliced": lambda: swiglu(nz(ones(1, 2, 8, dtype=INT8))[..., :4]),
     "at most 10240": lambda: swiglu(nz(ones(1, 2, 10_272, dtype=INT8))),
-    "need a float32 `weight_assist_matrix`": lambda: swiglu(
-        ones(1, 2, 1, dtype=torch.int32), ones(1, 8, dtype=torch.int64)
+    "must not be a view of int8": lambda: swiglu(
+        nz(ones(1, 2, 4, dtype=INT8)).view(torch.int32), ones(1, 8, dtype=torch.int64)
     ),
     "`scales1` must be torch.float32": lambda: norm_quant(torch.float16),
     "`k` must be positive": lambda: gate(k=3, group_count=2),

@@ -122,6 +122,9 @@ class DeviceBackend(ABC):
     def set_up_worker(self, config: "VllmConfig", device: "torch.device") -> None:  # noqa: B027
         """Tune and check a device that `open_device` opened, before its ranks connect."""
 
+    def check_reload(self, config: "VllmConfig") -> None:  # noqa: B027
+        """Raise if this model's weights cannot be replaced in place."""
+
     def new_profiler(self, config: "ProfilerConfig") -> "WorkerProfiler":
         """Needed only where the device is not `known_to_vllm`."""
         raise NotImplementedError

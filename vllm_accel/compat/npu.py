@@ -178,6 +178,28 @@ def before_weights_load(
     BaseModelLoader.create_model = create_prepared
 
 
+@cache
+def after_adapter_loads(arrange: Callable[["Tensor"], None]) -> None:
+    """Call `arrange` on each layer's stack of B matrices, when an adapter has been copied in.
+
+    This can go when vLLM tells its LoRA wrapper of a load.
+    """
+    from vllm.lora.model_manager import LoRAModelManager
+
+    activate = LoRAModelManager.activate_adapter
+
+    def activate_arranged(self: LoRAModelManager, lora_id: int) -> bool:
+        if not activate(self, lora_id):
+            return False
+        for layer in self.modules.values():
+            stacks = getattr(layer, "lora_b_stacked", ())
+            for stack in stacks if isinstance(stacks, tuple) else [stacks]:
+                arrange(stack)
+        return True
+
+    LoRAModelManager.activate_adapter = activate_arranged
+
+
 def clear_deep_stack_in_graphs(model: Any) -> None:
     """Make Qwen3-VL zero its buffers of image features after every pass, and so in every graph.
 

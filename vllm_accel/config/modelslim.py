@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 METHOD = "ascend"  # vllm-ascend's name for it, which command lines have
 FILE_NAME = "quant_model_description.json"
 FLOAT, STATIC, DYNAMIC, INT4 = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC"
+# It has the tensors of both STATIC and DYNAMIC. A scale for each token is the more exact.
+MIXED = "W8A8_MIX"
 # Each of these, if set, asks for more than quantised linear layers.
 _UNSUPPORTED_KEYS = (
     "kv_cache_type",
@@ -26,6 +28,14 @@ _UNSUPPORTED_KEYS = (
     "reduce_quant_type",
     "is_rot_used",
 )
+# The older writer stores a smoothed norm as NORM.module, beside the original. Layers that it left
+# in 16 bits keep their original weights, and so need the original norm. Later releases, which
+# also store NORM.bias, make the two copies alike.
+SMOOTHED = ".module"
+_NORM_READERS = {
+    "input_layernorm": ("self_attn.q_proj", "self_attn.q_a_proj", "self_attn.qkv_proj"),
+    "post_attention_layernorm": ("mlp.gate_proj", "mlp.gate_up_proj"),
+}
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
@@ -35,6 +45,7 @@ class Description:
 
     types: dict[str, str]  # of the layers that are not FLOAT
     biased: frozenset[str]
+    smoothed_norms: dict[str, bool]  # each that has a smoothed copy, and whether to use that
     rotation_file: str | None  # QuaRot's rotation of the hidden states
     unsupported: tuple[str, ...]
 
@@ -47,14 +58,34 @@ class Description:
                 kinds[layer].add(str(kind))
             elif tensor == "bias":
                 biased.add(layer)
+        norms = [layer.removesuffix(SMOOTHED) for layer in kinds if layer.endswith(SMOOTHED)]
         types = {layer: " beside ".join(sorted(k)) for layer, k in kinds.items() if k != {FLOAT}}
+        readers = {norm: _reader_of(norm, kinds) for norm in norms if norm not in biased}
+        smoothed = {norm: readers.get(norm) in types for norm in norms}
+        biased |= {norm for norm in norms if smoothed[norm] and norm + SMOOTHED in biased}
         rotations = ((entries.get("optional") or {}).get("quarot") or {}).get("rotation_map") or {}
-        unsupported = tuple(dict.fromkeys(_unsupported(entries, types, biased)))
-        return cls(types, frozenset(biased), rotations.get("global_rotation"), unsupported)
+        unsupported = list(_unsupported(entries, types, biased))
+        unsupported += [f"a smoothed copy of {norm}" for norm in readers if not readers[norm]][:1]
+        return cls(
+            types=types,
+            biased=frozenset(biased),
+            smoothed_norms=smoothed,
+            rotation_file=rotations.get("global_rotation"),
+            unsupported=tuple(dict.fromkeys(unsupported)),
+        )
+
+
+def _reader_of(norm: str, layers: Container[str]) -> str | None:
+    """A layer whose type stands for all that read the norm's output, if one is known."""
+    block, _, name = norm.rpartition(".")
+    if norm == "model.norm":
+        return "lm_head"
+    readers = (f"{block}.{reader}" for reader in _NORM_READERS.get(name, ()))
+    return next((reader for reader in readers if reader in layers), None)
 
 
 def _unsupported(entries: dict[str, Any], types: dict[str, str], biased: set[str]) -> Iterator[str]:
-    yield from (kind for kind in types.values() if kind not in (STATIC, DYNAMIC, INT4))
+    yield from (kind for kind in types.values() if kind not in (STATIC, DYNAMIC, MIXED, INT4))
     yield from (f"{key} {entries[key]}" for key in _UNSUPPORTED_KEYS if entries.get(key))
     if (entries.get("metadata") or {}).get("quarot"):
         yield "rotations at run time"

@@ -3,6 +3,7 @@
 from vllm.config import VllmConfig
 
 from vllm_accel.backends.base import current_backend
+from vllm_accel.backends.npu.ranks import hccl_mode_warning
 from vllm_accel.compilation.sizes import (
     DOWNGRADE_HINT,
     describe_workload,
@@ -24,6 +25,8 @@ def add_plan(report: Report, serve_arguments: list[str]) -> None:
     if (config := line.engine_config()) is None:
         return  # only a device was named
     report.checks.append(Check("command line", "ok", "accepted; no weights were loaded"))
+    if config.device_config.device_type == "npu" and (warning := hccl_mode_warning(config)):
+        report.checks.append(Check("environment", "warning", warning))
     report.plan = plan = _read_plan(line.args.model, config)
     report.checks.append(check_fast_path(config, plan))
     if cause := plan_downgrade(config):

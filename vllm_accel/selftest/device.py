@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from vllm_accel.backends.npu.ranks import apply_hccl_mode
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.active import require_our_platform
 from vllm_accel.selftest.process import Rank, Suite
@@ -51,6 +52,8 @@ def opened_device(rank: Rank) -> Iterator["torch.device"]:
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     config = VllmConfig(parallel_config=ParallelConfig(tensor_parallel_size=rank.count))
+    if device.type == "npu":
+        apply_hccl_mode(config)
     with set_current_vllm_config(config), config.kernel_config.ir_op_priority.set_priority():
         init_worker_distributed_environment(
             config, rank.index, f"file://{rank.store}", rank.index, current_platform.dist_backend

@@ -81,13 +81,18 @@ def _collective(
             return
         result = torch.frombuffer(bytearray(gathered), dtype=dtype).view(peers.size, parts, count)
         if reduction >= 0:
-            mine = result[:, peers.rank if parts > 1 else 0]
-            result = getattr(mine, _REDUCTIONS[reduction])(0).to(dtype)
+            result = _reduce(result[:, peers.rank if parts > 1 else 0], _REDUCTIONS[reduction])
         elif root >= 0:
             result = result[root]
         ctypes.memmove(target, result.data_ptr(), result.nbytes)
 
     runtime.launch_on(stream, operation, kernel)
+
+
+def _reduce(parts: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Of [ranks, count]. All ranks get the same bits here, which HCCL does not promise."""
+    reduced: torch.Tensor = getattr(parts, reduction)(0).to(parts.dtype)
+    return reduced
 
 
 def _serve_waiting_ranks() -> None:

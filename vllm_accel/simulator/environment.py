@@ -75,7 +75,8 @@ def simulated(environ: Mapping[str, str]) -> dict[str, str]:
         PREFIX + "DEVICES": str(Options.devices),  # always set, so that tools can label a run
         # A kernel that touches freed device memory is a segmentation fault: say where.
         "PYTHONFAULTHANDLER": "1",
-        **environ,
+        # torch_npu refuses to have torch's allocator settings beside its own, which are below.
+        **{name: value for name, value in environ.items() if name != "PYTORCH_ALLOC_CONF"},
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
         # `bootstrap` loads torch_npu, once the runtime is in place.
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",

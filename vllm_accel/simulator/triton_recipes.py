@@ -14,12 +14,29 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder, interp
 _ARITHMETIC = "add sub mul truediv floordiv mod and or xor lshift rshift"
 _BINARY = {
     *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
-    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__getitem__"),
+    "__eq__",
+    "__ne__",
+    "__lt__",
+    "__le__",
+    "__gt__",
+    "__ge__",
+    "__getitem__",
 }
 REPEATABLE = {
     *_BINARY,
-    *("__neg__", "__invert__", "to", "cast", "load", "store", "where", "minimum", "maximum"),
-    *("full", "arange", "exp", "log"),
+    "__neg__",
+    "__invert__",
+    "to",
+    "cast",
+    "load",
+    "store",
+    "where",
+    "minimum",
+    "maximum",
+    "full",
+    "arange",
+    "exp",
+    "log",
 }
 _CONSTANTS = (int, bool, str, type(None), float, slice, tl.dtype)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.device.kit import experts, w8a8
 
-STATIC, DYNAMIC, INT4 = "W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC"
+STATIC, DYNAMIC, MIXED, INT4 = "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC"
 INPUT_SCALE, INPUT_OFFSET = 1 / 24, -7.0
 READERS = {
     "input_layernorm": [f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a")]
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     shifted: bool = False  # smoothing gave the norms a bias
     rotated: bool = False
     float16: bool = False
-    file_suffix: str = ""
+    file_suffix: str = ""  # set by the older writer, which also stores smoothed norms twice
 
     def type_of(self, name):
         kinds = (kind for pattern, kind in self.types.items() if re.search(pattern, name))
@@ -41,15 +41,17 @@ def to_codes(weight, kind):
 def layer_tensors(weight, kind, bias=None, float16=False, input_scale=INPUT_SCALE):
     codes, scales = to_codes(weight, kind)
     tensors = {"weight": codes.to(torch.int8)}
-    if kind == STATIC:
+    if kind in (STATIC, MIXED):
         folded = input_scale * scales[:, 0]
         added = (0 if bias is None else bias / folded) - INPUT_OFFSET * codes.sum(1)
-        return tensors | {
+        tensors |= {
             "input_scale": torch.tensor([input_scale]),
             "input_offset": torch.tensor([INPUT_OFFSET]),
             "deq_scale": folded.view(torch.int32).long() if float16 else folded,
             "quant_bias": added.round().int(),
         }
+    if kind == STATIC:
+        return tensors
     if kind == INT4:
         tensors["weight"] = tensors["weight"][1::2] << 4 | tensors["weight"][::2] & 15
         tensors["scale_bias"] = 8 * (codes * scales).sum(1, True)
@@ -82,6 +84,18 @@ def _shift_norms(weights):
                 weights[f"{reader}.bias"] = weights.get(f"{reader}.bias", 0) - undone
 
 
+def _store_norms_twice(tensors, description):
+    """The copy that must not be used is spoilt: the original, unless a 16-bit layer reads it."""
+    for name in [name for name in tensors if name.endswith("norm.weight")]:
+        norm, right = name.removesuffix(".weight"), tensors[name]
+        bias = tensors.pop(f"{norm}.bias", torch.zeros_like(right))
+        description.pop(f"{norm}.bias", None)
+        original, smoothed = (right, -right) if norm == "model.norm" else (-right, right)
+        own = {f"{norm}.module.weight": smoothed, f"{norm}.module.bias": bias}
+        tensors |= own | {name: original}
+        description |= dict.fromkeys(own, STATIC)
+
+
 def _rotate(weights):
     """For a dense model whose norms' weights are 1. A signed permutation keeps every bit."""
     width = weights["model.norm.weight"].numel()
@@ -103,6 +117,8 @@ def convert(folder, plan):
     if plan.shifted:
         _shift_norms(weights)
     tensors, description = quantise(weights, plan)
+    if plan.file_suffix:
+        _store_norms_twice(tensors, description)
     if plan.rotated:
         file = "optional/quarot.safetensors"
         (folder / "optional").mkdir()

@@ -16,8 +16,9 @@ from vllm_accel.backends.base import (
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.backends.npu.graph_parameters import AclGraphParameters, AclGraphResources
 from vllm_accel.backends.npu.int8 import Int8Matmul
-from vllm_accel.backends.npu.ranks import HCCL_MODE, graphs_in, hccl_mode
+from vllm_accel.backends.npu.ranks import apply_hccl_mode, graphs_in
 from vllm_accel.compat import npu as npu_compat
+from vllm_accel.errors import AccelError
 
 if TYPE_CHECKING:
     from vllm.config import ProfilerConfig, VllmConfig
@@ -42,18 +43,20 @@ class NpuBackend(DeviceBackend):
 
     def set_up_process(self) -> None:
         # vLLM's layers need a resolved platform, which in turn needs this module.
-        from vllm_accel.backends.npu import experts, layers, model_setup  # noqa: F401
+        from vllm_accel.backends.npu import experts, layers, lora, model_setup  # noqa: F401
         from vllm_accel.backends.npu.latent import layer  # noqa: F401
 
         # torch_npu reads these as it opens the device. The first gives each device's threads
         # their own share of the cores, unless the process is already bound to some.
         os.environ.setdefault("CPU_AFFINITY_CONF", "1")
-        os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+        if "PYTORCH_ALLOC_CONF" not in os.environ:  # torch_npu refuses to have both
+            os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
         npu_compat.alias_cuda_to_npu()
         npu_compat.copy_instead_of_uva()
         npu_compat.weak_refs_from_torch_npu()
         npu_compat.keys_before_values()
         npu_compat.before_weights_load(model_setup.prepare_model)
+        npu_compat.after_adapter_loads(lora.arrange_b)
         npu_compat.finalize_before_torch_npu_exits()
         npu_compat.fuse_transformers_rotary(layers.rotate_query_and_key)
         npu_compat.fuse_transformers_add_norm()
@@ -64,11 +67,19 @@ class NpuBackend(DeviceBackend):
         return device
 
     def set_up_worker(self, config: "VllmConfig", device: torch.device) -> None:
+        from vllm_accel.backends.npu.trials import check_attention
         from vllm_accel.backends.sampler_check import check_sampler
 
-        if mode := hccl_mode(config):
-            os.environ[HCCL_MODE] = mode
+        apply_hccl_mode(config)
         check_sampler(device)
+        check_attention(config, device)
+
+    def check_reload(self, config: "VllmConfig") -> None:
+        if config.model_config.quantization is not None:
+            raise AccelError(
+                "The NPU cannot reload a quantised model's weights, which it has tiled in place. "
+                "Restart the server with the new checkpoint."
+            )
 
     def new_profiler(self, config: "ProfilerConfig") -> "WorkerProfiler":
         from vllm_accel.backends.npu.profiler import NpuProfiler

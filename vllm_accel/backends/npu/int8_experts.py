@@ -11,8 +11,8 @@ from vllm_accel.backends.npu.expert_rows import COUNTS, ExpertRows, GroupedMetho
 from vllm_accel.backends.npu.nz import store, to_nz
 from vllm_accel.backends.npu.w8a8 import as_scale_bits, quantise, unpack_int4
 
-# From the page of `npu_grouped_matmul_swiglu_quant_v2`. Its bound on inputs is that of 4 bits.
-MAX_FUSED_OUTPUTS, MAX_FUSED_INPUTS = 10_240, 19_999
+# From the page of `npu_grouped_matmul_swiglu_quant_v2`.
+MAX_FUSED_OUTPUTS = 10_240
 
 
 class NpuInt8ExpertsMethod(GroupedMethod):
@@ -35,9 +35,9 @@ class NpuInt8ExpertsMethod(GroupedMethod):
         **attributes: object,  # for vLLM's loader, on each parameter
     ) -> None:
         inner = intermediate_size_per_partition
-        self._fuses_swiglu = (
-            not self._static and 2 * inner <= MAX_FUSED_OUTPUTS and hidden_size <= MAX_FUSED_INPUTS
-        )
+        # At four bits the fused operator takes its width from the NZ storage's shape, which is
+        # still that of the packed bytes and so four times too large.
+        self._fuses_swiglu = self._bits == 8 and not self._static and 2 * inner <= MAX_FUSED_OUTPUTS
 
         def add(name: str, dtype: torch.dtype, *shape: int) -> None:
             parameter = nn.Parameter(torch.ones(num_experts, *shape, dtype=dtype), False)
@@ -67,8 +67,7 @@ class NpuInt8ExpertsMethod(GroupedMethod):
                 # has it too, but summed over fixed sixteenths of the inputs and not this rank's.
                 sums = torch.stack([unpack_int4(expert).sum(1) for expert in weight])
                 store(layer, f"{name}_correction", 8 * sums * scales)
-                tiled, scales = tiled.view(torch.int32), as_scale_bits(scales)
-                scales = scales if fused else scales[:, None]
+                tiled, scales = tiled.view(torch.int32), as_scale_bits(scales)[:, None]
             elif not fused and self.moe.in_dtype == torch.bfloat16:
                 scales = scales.bfloat16()  # the operator ties their type to that of its result
             store(layer, f"{name}_weight", tiled)
@@ -82,14 +81,11 @@ class NpuInt8ExpertsMethod(GroupedMethod):
             given = batch.by_row(getattr(layer, f"{name}_input_scale")) if self._static else None
             return quantise(rows, given)
 
-        def correction(name: str) -> list[Tensor] | None:
-            return [getattr(layer, f"{name}_correction")] if self._bits == 4 else None
-
         def project(name: str, codes: Tensor, row_scales: Tensor) -> Tensor:
             return batch.matmul(
                 codes,
                 getattr(layer, f"{name}_weight"),
-                bias=correction(name),
+                bias=[getattr(layer, f"{name}_correction")] if self._bits == 4 else None,
                 scale=[getattr(layer, f"{name}_weight_scale")],
                 per_token_scale=[row_scales],
                 output_dtype=self.moe.in_dtype,
@@ -103,7 +99,6 @@ class NpuInt8ExpertsMethod(GroupedMethod):
                 [layer.w13_weight_scale],
                 scales,
                 batch.counts,
-                weight_assist_matrix=correction("w13"),
                 group_list_type=COUNTS,
             )
         else:

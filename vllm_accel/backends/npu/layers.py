@@ -149,9 +149,16 @@ class NpuMRotaryEmbedding(MRotaryEmbedding):
         mrope_interleaved: bool = False,
         **scaling: Unpack[_RotaryScaling],
     ) -> None:
-        sizes = (head_size, rotary_dim, max_position_embeddings)
         super().__init__(
-            *sizes, base, is_neox_style, dtype, mrope_section, mrope_interleaved, **scaling
+            head_size,
+            rotary_dim,
+            max_position_embeddings,
+            base,
+            is_neox_style,
+            dtype,
+            mrope_section,
+            mrope_interleaved,
+            **scaling,
         )
         sections = self.mrope_section or [self.rotary_dim // 2]
         if self.mrope_interleaved:

@@ -14,6 +14,8 @@ def to_nz(weight: Tensor) -> Tensor:
     # Without this, torch_npu would warn and leave the weight in plain rows.
     torch_npu.npu.config.allow_internal_format = True
     tiled: Tensor = torch_npu.npu_format_cast(weight.mT.contiguous(), _FRACTAL_NZ)
+    # Left on, it would send a vision tower's convolutions to CANN's old compiler.
+    torch_npu.npu.config.allow_internal_format = False
     return tiled
 
 

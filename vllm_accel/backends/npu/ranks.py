@@ -20,25 +20,49 @@ _GRAPHS_PER_TARGET_GRAPH = 8
 def _num_groups(config: "VllmConfig") -> int:
     """The process groups whose collectives are captured."""
     parallel, model = config.parallel_config, config.model_config
+    groups = 1 if parallel.tensor_parallel_size > 1 else 0
     # Replicas of a dense model exchange nothing.
-    lockstep = parallel.data_parallel_size > 1 and model is not None and model.is_moe
-    return int(parallel.tensor_parallel_size > 1) + int(lockstep)
+    if parallel.data_parallel_size > 1 and model is not None and model.is_moe:
+        groups += 1
+    return groups
 
 
-def hccl_mode(config: "VllmConfig") -> str:
-    """The user's choice, or AIV where HCCL documents it: for one group, on one host."""
+def _suits_vector_cores(config: "VllmConfig") -> bool:
+    """HCCL documents that mode for one group, on one host, and may leave it to be deterministic."""
     parallel = config.parallel_config
     # A dense model's replicas may be anywhere, as long as each is on one host.
     local = parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray"
-    fits = local and parallel.tensor_parallel_size > 1 and _num_groups(config) == 1
-    return os.environ.get(HCCL_MODE) or (_ON_VECTOR_CORES if fits else "")
+    deterministic = os.getenv("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
+    one_group = parallel.tensor_parallel_size > 1 and _num_groups(config) == 1
+    return local and one_group and not deterministic
+
+
+def hccl_mode(config: "VllmConfig") -> str:
+    """The user's choice, or else AIV where it suits. Empty for HCCL's default."""
+    return os.environ.get(HCCL_MODE) or (_ON_VECTOR_CORES if _suits_vector_cores(config) else "")
+
+
+def apply_hccl_mode(config: "VllmConfig") -> None:
+    """Before the ranks connect."""
+    if mode := hccl_mode(config):
+        os.environ[HCCL_MODE] = mode
+
+
+def hccl_mode_warning(config: "VllmConfig") -> str | None:
+    if hccl_mode(config) != _ON_VECTOR_CORES or _num_groups(config) < 2:
+        return None
+    return (
+        f"{HCCL_MODE}=AIV is set, and this engine has two process groups. HCCL does not support "
+        "that, though vllm-ascend serves so. If ranks hang or replies are wrong, unset it."
+    )
 
 
 def graphs_in(streams: int, config: "VllmConfig") -> int:
     """A graph holds a stream for each one that took part in its capture."""
     groups = _num_groups(config)
     per_graph: float = 1 + groups  # torch_npu gives each group a stream
-    if hccl_mode(config) != _ON_VECTOR_CORES:
+    # Where AIV does not suit, HCCL may fall back to its default mode and take that one's streams.
+    if hccl_mode(config) != _ON_VECTOR_CORES or not _suits_vector_cores(config):
         per_graph += groups
         streams -= groups * _STREAMS_KEPT_BY_A_GROUP
     if config.model_config is not None:

@@ -59,16 +59,17 @@ def in_graphs(device: torch.device) -> None:
 
 
 @check(
-    "tensor parallelism, and silently: each rank samples for itself, so they drift apart",
-    "on an NPU, set HCCL_DETERMINISTIC=true",
-    all_ranks=True,
+    "tensor parallelism, and silently: each rank samples for itself", _ONE_DEVICE, all_ranks=True
 )
-def same_bits_on_every_rank(device: torch.device) -> None:
+def same_logits_on_every_rank(device: torch.device) -> None:
+    """An all-reduce may round differently on each rank. Tokens are chosen from gathered logits."""
     group = get_tp_group()
+    head = normal(group.world_size, 64, 256)[group.rank_in_group].to(device)
     for rows in (1, 33, 1024):  # the library picks its algorithm by the size
-        summed = group.all_reduce(_inputs(rows)[group.rank_in_group].to(device))
-        first, *others = group.all_gather(summed, 0).cpu().chunk(group.world_size)
+        hidden_states = group.all_reduce(_inputs(rows)[group.rank_in_group].to(device))
+        logits = group.all_gather(hidden_states @ head.T, -1)
+        first, *others = group.all_gather(logits, 0).cpu().chunk(group.world_size)
         expect(
             all(torch.equal(first, other) for other in others),
-            f"An all-reduce of {summed.numel()} values gave the ranks different results.",
+            f"An all-gather of {logits.numel()} logits gave the ranks different values.",
         )

@@ -52,7 +52,11 @@ def prompts(device: torch.device) -> None:
     q, k, v, g, beta = (x[None].to(device) for x in inputs)
     has_state = ints([True, False], device, torch.bool)
     output, final = chunk_gated_delta_rule(
-        *(q.bfloat16(), k.bfloat16(), v, g, beta),
+        q.bfloat16(),
+        k.bfloat16(),
+        v,
+        g,
+        beta,
         initial_state=states.gather_states(cache, ints(blocks, device), has_state),
         output_final_state=True,
         cu_seqlens=ints(bounds, device),
@@ -169,7 +173,14 @@ def moves_between_blocks(device: torch.device) -> None:
     old_conv, expected, requests = conv.cpu(), temporal.cpu(), ints([0, -1], device, long)
     column, computed, accepted, old_column, offset = (ints([x], device) for x in (1, 6, 4, 0, 0))
     mamba_utils.preprocess_mamba_align_fused_kernel[(1,)](
-        *(requests, column, computed, ints([0, 4, 8], device), accepted, old_column, offset, 2),
+        requests,
+        column,
+        computed,
+        ints([0, 4, 8], device),
+        accepted,
+        old_column,
+        offset,
+        2,
         BLOCK_SIZE=8,
         MAMBA_BLOCK_SIZE=4,
     )

@@ -70,7 +70,10 @@ def _expert_layer(
     get_current_vllm_config().compilation_config.static_forward_context.clear()
     with device, set_default_torch_dtype(checkpoint.dtype):
         runner = FusedMoEFactory(
-            *(_EXPERTS, _CHOICES, _HIDDEN, _INNER),
+            _EXPERTS,
+            _CHOICES,
+            _HIDDEN,
+            _INNER,
             quant_config=checkpoint.quant_config(),
             prefix="model.layers.0.mlp.experts",
         )

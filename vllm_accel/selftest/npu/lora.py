@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.config import LoRAConfig
 from vllm.lora.layers import LoRAMapping
 
-from vllm_accel.backends.npu.lora import NpuPunicaWrapper
+from vllm_accel.backends.npu.lora import NpuPunicaWrapper, arrange_b
 from vllm_accel.selftest.compare import DTYPES, capture, case, expect_rows_close, normal
 from vllm_accel.selftest.registry import check
 
@@ -33,6 +33,8 @@ def _check_adapters(device: torch.device, dtype: torch.dtype) -> None:
     a[0][2] = b[0][2] = torch.nan  # a broken adapter, which must not reach the others' requests
     x, base = normal(_ROWS, _INPUTS, dtype=dtype), normal(_ROWS, sum(_OUTPUTS), dtype=dtype)
     held_a, held_b = (tuple(weight.to(device) for weight in weights) for weights in (a, b))
+    for lora_b in held_b:
+        arrange_b(lora_b)
     held_x, held_base = x.to(device), base.to(device)
 
     def forward() -> tuple[Tensor, Tensor, Tensor]:

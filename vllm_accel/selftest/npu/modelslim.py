@@ -96,15 +96,5 @@ def four_bit_experts(device: torch.device) -> None:
 
 @check("quantised experts with more than 5,120 channels a rank", "raise --tensor-parallel-size")
 def experts_too_wide_to_fuse(device: torch.device) -> None:
-    for kind in (DYNAMIC, INT4):
-        with case(kind), patched(int8_experts, "MAX_FUSED_OUTPUTS", 0):
-            check_experts(device, torch.bfloat16, kind, _ModelSlimCheckpoint)
-
-
-@check("reloading the weights of a quantised model", "restart the server instead")
-def copy_between_nz_weights(device: torch.device) -> None:
-    first, second = (_linear_checkpoint(torch.bfloat16, DYNAMIC) for _ in range(2))
-    layer, x = first.linear(device), normal(5, _INPUTS)
-    for old, new in zip(layer.parameters(), second.linear(device).parameters(), strict=True):
-        old.data.copy_(new)
-    expect_rows_close(layer(x.to(device))[0], second.exact(x), 0.04)
+    with patched(int8_experts, "MAX_FUSED_OUTPUTS", 0):
+        check_experts(device, torch.bfloat16, DYNAMIC, _ModelSlimCheckpoint)

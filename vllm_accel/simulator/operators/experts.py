@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from vllm_accel.simulator.operators.formats import is_nz
 from vllm_accel.simulator.operators.quantised import dynamic_quant, scale_values
 from vllm_accel.simulator.operators.rules import FLOATS, HALVES, Rules, dtype_of, is_dense
 
@@ -21,7 +22,6 @@ _MAX_EXPERTS = 10_240
 _MAX_GROUPS = 1024
 _INNER_LIMIT = 65_536
 _MAX_SWIGLU_OUTPUTS = 10_240
-_INT4_SWIGLU_INNER_LIMIT = 20_000
 # With int8 inputs, the type that the scales must have for each type of result.
 _SCALE_TYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
 
@@ -246,7 +246,6 @@ def check_matmul_swiglu(
     x_scale: Tensor,
     group_list: Tensor,
     *,
-    weight_assist_matrix: list[Tensor] | None = None,
     group_list_type: int = 0,
     **others: object,
 ) -> None:
@@ -255,27 +254,25 @@ def check_matmul_swiglu(
     rules.require(len(weight) == len(weight_scale) == 1, "each list must hold one tensor")
     rules.require(group_list_type in (0, 1), "`group_list_type` must be 0 or 1")
     rules.dtype([torch.int8], x=x)
-    rules.dtype([torch.int8, torch.int32], weight=weight[0])
-    four_bits = weight[0].dtype == torch.int32
-    rules.dtype([torch.int64] if four_bits else FLOATS, weight_scale=weight_scale[0])
+    # CANN's tiling reads the width from the storage, and a view keeps the shape of int8's tiles.
+    rules.require(
+        weight[0].dtype != torch.int32 or not is_nz(weight[0]),
+        "an int4 `weight` must not be a view of int8 in the NZ format",
+    )
+    rules.simulated(weight[0].dtype != torch.int32, "int4")
+    rules.dtype([torch.int8], weight=weight[0])
+    rules.dtype(FLOATS, weight_scale=weight_scale[0])
     rules.dtype([torch.float32], x_scale=x_scale)
     rules.dtype([torch.int64], group_list=group_list)
     groups, inputs, outputs = weight[0].shape
-    outputs *= 8 if four_bits else 1
     rules.require(
         (x.shape[1:], x_scale.shape, weight_scale[0].shape, group_list.shape)
         == ((inputs,), x.shape[:1], (groups, outputs), (groups,)),
         "`x` must be [M, K], `x_scale` [M], `weight_scale` [groups, N] and `group_list` [groups]",
     )
-    assists = [(each.dtype, each.shape) for each in weight_assist_matrix or ()]
-    rules.require(
-        assists == [(torch.float32, (groups, outputs))] * four_bits,
-        "int4 weights, and no others, need a float32 `weight_assist_matrix` of [groups, N]",
-    )
     rules.require(groups <= _MAX_GROUPS, f"there may be at most {_MAX_GROUPS} groups")
     rules.require(outputs <= _MAX_SWIGLU_OUTPUTS, f"N must be at most {_MAX_SWIGLU_OUTPUTS}")
-    limit = _INT4_SWIGLU_INNER_LIMIT if four_bits else _INNER_LIMIT
-    rules.require(inputs < limit, f"K must be under {limit}")
+    rules.require(inputs < _INNER_LIMIT, f"K must be under {_INNER_LIMIT}")
 
 
 def matmul_swiglu(
@@ -285,7 +282,6 @@ def matmul_swiglu(
     x_scale: Tensor,
     group_list: Tensor,
     *,
-    weight_assist_matrix: list[Tensor] | None = None,
     group_list_type: int = 0,
 ) -> tuple[Tensor, Tensor]:
     (products,) = grouped_matmul(
@@ -293,7 +289,6 @@ def matmul_swiglu(
         weight,
         group_list=group_list,
         group_list_type=group_list_type,
-        bias=weight_assist_matrix,
         scale=weight_scale,
         per_token_scale=[x_scale],
     )

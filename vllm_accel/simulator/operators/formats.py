@@ -19,20 +19,20 @@ _CAST = Rules("npu_format_cast", beta=True)
 _FRACTAL_NZ = 29
 
 
-def _is_nz(tensor: Tensor) -> bool:
+def is_nz(tensor: Tensor) -> bool:
     return bool(torch_npu.get_npu_format(tensor) == _FRACTAL_NZ)
 
 
 def format_cast(tensor: Tensor, acl_format: int, **others: object) -> Tensor:
     _CAST.no_others(others)
-    to_nz = acl_format == _FRACTAL_NZ and not _is_nz(tensor)
+    to_nz = acl_format == _FRACTAL_NZ and not is_nz(tensor)
     _CAST.simulated(to_nz and tensor.dtype == torch.int8, "any cast but that of int8 to NZ")
     _CAST.contiguous(input=tensor)
     cast: Tensor = torch_npu.empty_with_format(
         tensor.shape, dtype=tensor.dtype, device=tensor.device, acl_format=acl_format
     )
     # Unless `allow_internal_format` is set, torch_npu warns and makes a plain tensor.
-    return cast.copy_(~tensor if _is_nz(cast) else tensor)
+    return cast.copy_(~tensor if is_nz(cast) else tensor)
 
 
 class WeightOperator:
@@ -55,7 +55,7 @@ class WeightOperator:
 
     def __call__(self, x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
         first = tensors_in(weight)[0]
-        if not _is_nz(first):
+        if not is_nz(first):
             fits = not self._int8_needs_nz or first.dtype != torch.int8
             self._rules.require(fits, "an int8 `weight` must be in the NZ format")
             return self._plain(x, weight, *args, **kwargs)

@@ -1,5 +1,6 @@
 """The worker of both devices: vLLM's own, with our model runner."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -169,6 +170,15 @@ class AccelWorker(Worker):
             super()._maybe_activate_jit_monitor()
         else:  # triton-ascend 3.2
             logger.warning("vllm_accel: this Triton has no hook for vLLM's JIT monitor.")
+
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, torch.Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        self.backend.check_reload(self.vllm_config)
+        super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
 
     def finish_weight_update(self) -> None:
         super().finish_weight_update()

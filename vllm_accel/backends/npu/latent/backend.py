@@ -80,7 +80,8 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         self._value_up: Tensor | None = None  # [num_heads, LATENT_SIZE, HEAD_SIZE]
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        if getattr(self.kv_b_proj, "input_scale", None) is not None:
+        input_scale = getattr(self.kv_b_proj, "input_scale", None)
+        if input_scale is not None and input_scale.numel():
             # vLLM recovers a quantised weight by multiplying an identity matrix with it.
             raise AccelError(
                 "Latent attention takes the weight of kv_b_proj apart, which a static input scale "
@@ -113,7 +114,9 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
             output[:decoded] = self.forward_mqa(queries, kv_cache, metadata)[0]
         if real > decoded:
             attend_expanded(
-                *(query, rotary_query, output),
+                query,
+                rotary_query,
+                output,
                 LatentCache.of(kv_cache),
                 metadata.passes(self.max_keys),
                 lambda latents: self.kv_b_proj(latents)[0],
@@ -138,7 +141,9 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         latents = query.new_empty(self.num_heads, len(query), LATENT_SIZE)
         query_lens = attn_metadata.decode_lens
         call = LatentCall(
-            *(query, rotary_query, latents),
+            query,
+            rotary_query,
+            latents,
             LatentCache.of(kv_c_and_k_pe_cache),
             attn_metadata.block_table,
             attn_metadata.mask,

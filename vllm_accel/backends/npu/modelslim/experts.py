@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEConfig
 
 from vllm_accel.backends.npu.int8_experts import NpuInt8ExpertsMethod
 from vllm_accel.backends.npu.modelslim.tensors import accept_unused, converting, scale_column
-from vllm_accel.config.modelslim import INT4, STATIC
+from vllm_accel.config.modelslim import INT4, MIXED, STATIC
 
 
 class ModelSlimExpertsMethod(NpuInt8ExpertsMethod):
@@ -17,6 +17,9 @@ class ModelSlimExpertsMethod(NpuInt8ExpertsMethod):
     def __init__(self, moe: FusedMoEConfig, kind: str) -> None:
         super().__init__(moe, bits=4 if kind == INT4 else 8)
         self._has_folded_scales = kind == STATIC
+        self._unused = ["weight_offset", "scale_bias", "input_offset", "quant_bias"]
+        if kind == MIXED:
+            self._unused += ["input_scale", "deq_scale"]
 
     def create_weights(
         self,
@@ -30,8 +33,7 @@ class ModelSlimExpertsMethod(NpuInt8ExpertsMethod):
         inner = intermediate_size_per_partition
         super().create_weights(layer, num_experts, hidden_size, inner, params_dtype, **attributes)
         for name in ("w13", "w2"):
-            unused = ("weight_offset", "scale_bias", "input_offset", "quant_bias")
-            accept_unused(layer, *(f"{name}_{tensor}" for tensor in unused))
+            accept_unused(layer, *(f"{name}_{tensor}" for tensor in self._unused))
             scales = getattr(layer, f"{name}_weight_scale")
             if self._has_folded_scales:
                 for tensor, shape in (("deq_scale", scales.shape), ("input_scale", [num_experts])):

@@ -26,12 +26,12 @@ from vllm_accel.backends.npu.modelslim.tensors import (
 )
 from vllm_accel.backends.npu.nz import store
 from vllm_accel.backends.npu.w8a8 import as_scale_bits, int8_linear, tile_weight, unpack_int4
-from vllm_accel.config.modelslim import INT4, STATIC
+from vllm_accel.config.modelslim import INT4, MIXED, STATIC
 from vllm_accel.errors import AccelError
 
 
 def linear_method(kind: str) -> LinearMethodBase:
-    return ModelSlimStaticMethod() if kind == STATIC else ModelSlimDynamicMethod(kind == INT4)
+    return ModelSlimStaticMethod() if kind == STATIC else ModelSlimDynamicMethod(kind)
 
 
 def _add_weight(layer: Any, outputs: int, inputs: int, loader: Loader) -> None:
@@ -47,8 +47,8 @@ def _by_output(values: Tensor, loader: Loader) -> ChannelQuantScaleParameter:
 class ModelSlimDynamicMethod(LinearMethodBase):
     """A scale for each token. Four-bit weights are widened: only the grouped matmul takes them."""
 
-    def __init__(self, four_bits: bool) -> None:
-        self._four_bits = four_bits
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
 
     def create_weights(
         self,
@@ -63,11 +63,13 @@ class ModelSlimDynamicMethod(LinearMethodBase):
         outputs, loader = sum(output_partition_sizes), attributes["weight_loader"]
         widening = converting(loader, lambda packed: unpack_int4(packed).to(torch.int8))
         _add_weight(
-            layer, outputs, input_size_per_partition, widening if self._four_bits else loader
+            layer, outputs, input_size_per_partition, widening if self._kind == INT4 else loader
         )
         scales = torch.ones(outputs, 1, dtype=torch.float32)
         layer.weight_scale = _by_output(scales, converting(loader, scale_column))
         accept_unused(layer, "weight_offset", "scale_bias")
+        if self._kind == MIXED:
+            accept_unused(layer, "input_scale", "input_offset", "deq_scale", "quant_bias")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         tile_weight(layer)

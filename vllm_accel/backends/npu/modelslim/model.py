@@ -4,6 +4,7 @@ Smoothing may shift a norm's output, and gives the linear layers after it a bias
 shift. vLLM's models have neither bias, and would silently skip both.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 
 from vllm_accel.backends.npu.modelslim.config import ModelSlimConfig
 from vllm_accel.backends.npu.modelslim.linear import ModelSlimStaticMethod
+from vllm_accel.config.modelslim import SMOOTHED
 from vllm_accel.errors import AccelError
 
 if TYPE_CHECKING:
@@ -31,9 +33,12 @@ _ONLY_READERS = {
 }
 
 
-def adapt_layers(model: nn.Module, config: "VllmConfig") -> None:
+def adapt_layers(model: Any, config: "VllmConfig") -> None:
     checkpoint = config.quant_config
     assert isinstance(checkpoint, ModelSlimConfig)
+    if norms := checkpoint.description.smoothed_norms:
+        load = model.load_weights
+        model.load_weights = lambda weights: load(choose_norms(weights, norms))
     # By kind, since a norm does not know its name in the checkpoint. A spare bias stays zero.
     biased_kinds = {name.rpartition(".")[2] for name in checkpoint.description.biased}
     # LoRA reads a layer's input too, and in float16 the fused operator takes other types.
@@ -48,6 +53,19 @@ def adapt_layers(model: nn.Module, config: "VllmConfig") -> None:
         for norm, reader in _ONLY_READERS.get(type(layer).__name__, {}).items():
             if _is_static(linear := layer.get_submodule(reader)):
                 setattr(layer, norm, NormIntoInt8(getattr(layer, norm), linear))
+
+
+def choose_norms(
+    weights: Iterable[tuple[str, Tensor]], smoothed_norms: dict[str, bool]
+) -> Iterator[tuple[str, Tensor]]:
+    """Of a norm that is stored twice, keep one copy under the norm's own name."""
+    for name, weight in weights:
+        layer, _, tensor = name.rpartition(".")
+        norm = layer.removesuffix(SMOOTHED)
+        if norm not in smoothed_norms:
+            yield name, weight
+        elif smoothed_norms[norm] == layer.endswith(SMOOTHED):
+            yield f"{norm}.{tensor}", weight
 
 
 def _lacks_bias(layer: Any, checkpoint: ModelSlimConfig) -> bool:

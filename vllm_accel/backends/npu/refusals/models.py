@@ -106,8 +106,8 @@ REFUSALS = (
     Refusal(
         "this ModelSlim checkpoint",
         weight_limits.other_modelslim_types,
-        "Use one whose layers are W8A8, W8A8_DYNAMIC or W4A8_DYNAMIC with a scale for each "
-        "output, and whose attention and KV cache are not quantised.",
+        "Use one whose layers are W8A8, W8A8_DYNAMIC, W8A8_MIX or W4A8_DYNAMIC with a scale for "
+        "each output, and whose attention and KV cache are not quantised.",
     ),
     Refusal(
         "this drafter with a QuaRot checkpoint",
