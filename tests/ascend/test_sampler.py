@@ -80,12 +80,10 @@ def test_a_worker_refuses_to_start_with_the_biased_hash(device, stock):
 
 
 def test_the_start_up_check_refuses_a_top_k_that_stops_at_1024(device, monkeypatch):
-    import torch_npu
+    from vllm_accel.backends.npu.kernels import masks
 
-    operator = torch_npu.npu_top_k_top_p
-    monkeypatch.setattr(
-        torch_npu, "npu_top_k_top_p", lambda logits, p, k: operator(logits, p, k.clamp(max=1024))
-    )
+    lowest = masks._lowest_kept
+    monkeypatch.setattr(masks, "_lowest_kept", lambda x, k, p: lowest(x, k.clamp(max=1024), p))
     with pytest.raises(AccelError, match="npu:0: top-k and top-p keep other tokens"):
         sampler_check.check_sampler(device)
 

@@ -1,7 +1,5 @@
 """torch_npu's other fused operators, each against a second formula, and their rules."""
 
-import math
-
 import pytest
 import torch
 import torch_npu
@@ -65,13 +63,6 @@ def test_rotary_mul():
     assert_close(result, torch.cat([expected.real, expected.imag], -1))
 
 
-def test_top_k_top_p():
-    logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log().repeat(3, 1).npu()
-    p = torch.tensor([1.0, 0.65, 0.0]).npu()
-    kept = torch_npu.npu_top_k_top_p(logits, p, integers(3, 4, 4)).cpu() > -math.inf
-    assert kept.int().tolist() == [[0, 1, 1, 1], [0, 1, 0, 1], [0, 1, 0, 0]]
-
-
 def scatter(slots=(0, 1, 2), key=None, **options):
     key, value = random(3, 2, 8) if key is None else key, random(3, 2, 8)
     caches = torch.zeros(2, 2, 4, 2, 8, device="npu")
@@ -116,9 +107,6 @@ BROKEN = {
     "`cos_sin_cache` must be torch.float16": lambda: mrope(dtype=torch.float32),
     "index the 4 rows": lambda: mrope(position=-1),
     "`r1` and `r2` must": lambda: torch_npu.npu_rotary_mul(random(1, 3, 2, 8), *random(2, 3, 1, 8)),
-    "`k` must be torch.int32": lambda: torch_npu.npu_top_k_top_p(
-        random(1, 4), None, integers(1, dtype=torch.int64)
-    ),
     "at most 65535": lambda: int8_matmul(outputs=65_536),
     "`antiquant_scale` must be .1.": lambda: int8_matmul(scales=3),
     "cache_mode": lambda: scatter(cache_mode="PA_NZ"),

@@ -17,7 +17,6 @@ from vllm_accel.simulator.operators import (
     layers,
     quantised,
     recurrent,
-    sampling,
 )
 
 # The CPU kernel, its check and, where torch_npu's will not do, its meta kernel.
@@ -38,7 +37,6 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "npu_rotary_mul": (layers.rotary_mul, layers.check_rotary_mul),
     "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),
     "npu_swiglu": (layers.swiglu, layers.check_swiglu),
-    "npu_top_k_top_p": (sampling.top_k_top_p, sampling.check_top_k_top_p, sampling.meta),
     "npu_transpose_batchmatmul": (latent.transpose_batchmatmul, latent.check_transpose_batchmatmul),
     "npu_weight_quant_batchmatmul": (quantised.matmul, quantised.check_matmul),
 }

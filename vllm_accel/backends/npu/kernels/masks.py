@@ -1,34 +1,46 @@
 """Ruling tokens out: top-k, top-p and grammars."""
 
 import torch
-import torch_npu
 from vllm.triton_utils import tl, triton
 
-# The operator sorts, which takes several times the memory of its input.
+# Sorting takes several times the memory of its input.
 _MAX_SORTED_LOGITS = 1 << 24
 
 
 def top_k_top_p(
-    logits: torch.Tensor,  # [num_rows, vocab_size], may be changed in place
+    logits: torch.Tensor,  # [num_rows, vocab_size], changed in place
     k: torch.Tensor | None,  # [num_rows]: the size of the vocabulary means no top-k
     p: torch.Tensor | None,  # [num_rows]
 ) -> torch.Tensor:
-    """Top-k, then top-p. Tokens that tie with the k-th are all kept."""
+    """Top-k, then top-p. Tokens that tie with the last one kept are kept too.
 
-    def masked(rows: slice) -> torch.Tensor:
-        kept: torch.Tensor = torch_npu.npu_top_k_top_p(
-            logits[rows],
-            p=None if p is None else p[rows].to(logits.dtype),
-            k=None if k is None else k[rows].int(),
-        )
-        return kept
-
+    `npu_top_k_top_p` copies each surviving token by itself, and vLLM's torch code scatters. Both
+    take over ten times as long as comparing with a cut-off, when a row has no filter.
+    """
     step = max(1, _MAX_SORTED_LOGITS // logits.shape[1])
-    if len(logits) <= step:
-        return masked(slice(None))
     for start in range(0, len(logits), step):
-        logits[start : start + step] = masked(slice(start, start + step))
+        rows = slice(start, start + step)
+        lowest = _lowest_kept(
+            logits[rows], None if k is None else k[rows], None if p is None else p[rows]
+        )
+        logits[rows].masked_fill_(logits[rows] < lowest, -torch.inf)
     return logits
+
+
+def _lowest_kept(
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
+) -> torch.Tensor:
+    """[num_rows, 1]."""
+    ascending, vocab_size = logits.sort(dim=1).values, logits.shape[1]
+    lowest = ascending[:, :1]
+    if k is not None:
+        lowest = ascending.gather(1, (vocab_size - k.clamp(1, vocab_size)).long()[:, None])
+    if p is None:
+        return lowest
+    ascending = ascending.masked_fill(ascending < lowest, -torch.inf)
+    dropped = ascending.float().softmax(1).cumsum(1) <= 1 - p[:, None]
+    dropped[:, -1] = False
+    return ascending.masked_fill(dropped, torch.inf).amin(1, keepdim=True)
 
 
 @triton.heuristics({"BLOCK_SIZE": lambda args: 4096})

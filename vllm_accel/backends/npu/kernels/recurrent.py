@@ -129,23 +129,33 @@ def unsupported_reason(
 def _operator_fault(dtype: torch.dtype, device: torch.device) -> str | None:
     """Waits for the device. vLLM runs every batch eagerly before it captures it."""
     generator = torch.Generator().manual_seed(0)
-    pages = torch.randn(3, 2, 1, 128, 128, generator=generator, device="cpu", dtype=dtype)
-    on_device, unit = pages.to(device), pages.new_zeros(1, 1, 128, dtype=torch.bfloat16)
+    pages = torch.randn(8, 2, 2, 128, 128, generator=generator, device="cpu", dtype=dtype)
+    on_device, unit = pages.to(device), pages.new_zeros(5, 2, 128, dtype=torch.bfloat16)
     unit[..., 0] = 1
-    # With these inputs the state decays by 1/e, and its first column then moves halfway to `unit`.
-    expected = pages.float()
-    expected[2, 0] /= torch.e
-    expected[2, 0, :, :, 0] = (expected[2, 0, :, :, 0] + unit[0]) / 2
-    one = torch.ones(1, dtype=torch.int32, device=device)
+    # Two requests of two heads, whose states lie at an offset in their pages. The second
+    # resumes from the block of its second token.
+    lengths, accepted, blocks = [2, 3], [1, 2], [5, 2, 7, 1, 4]
+    expected = pages.float().clone()
+    for own_blocks, first in ((blocks[:2], 5), (blocks[2:], 1)):
+        state = pages[first, 1].float()
+        for block in own_blocks:
+            # The state decays by 1/e, and its first column then moves halfway to `unit`.
+            state = state / torch.e
+            state[..., 0] = (state[..., 0] + unit[0]) / 2
+            expected[block, 1] = state
+    ones = torch.ones(5, 2, dtype=torch.float32, device=device)
     try:
         torch_npu.npu_recurrent_gated_delta_rule(
-            *[unit.to(device)] * 3,
-            on_device[:, 0],
-            beta=one[None].bfloat16() / 2,
+            unit[:, :1].contiguous().to(device),
+            unit[:, :1].contiguous().to(device),
+            unit.to(device),
+            on_device[:, 1],
+            beta=ones.bfloat16() / 2,
             scale=1.0,
-            actual_seq_lengths=one,
-            ssm_state_indices=2 * one,
-            g=-one[None].float(),
+            actual_seq_lengths=ones.new_tensor(lengths, dtype=torch.int32),
+            ssm_state_indices=ones.new_tensor(blocks, dtype=torch.int32),
+            num_accepted_tokens=ones.new_tensor(accepted, dtype=torch.int32),
+            g=-ones,
         )
         actual = on_device.cpu().float()
     except RuntimeError as error:
