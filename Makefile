@@ -26,7 +26,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup doctor serve check test lint test-unit test-host test-simulated test-extended test-device
 .PHONY: no-launches simulated-engines simulated-parts simulator-and-kernels
-.PHONY: lowering lowering-when-recorded
+.PHONY: lowering lowering-when-recorded try-vllm
 
 setup: .venv/.ready .venv-ascend/.ready
 
@@ -78,7 +78,8 @@ lint: .venv/.ready
 test-unit: .venv/.ready
 	$(PYTEST) tests/unit $(QUICK)
 
-NEED_AN_NPU := tests/npu tests/contract/test_vllm_overrides.py $(wildcard tests/contract/test_torch_npu*.py)
+NEED_AN_NPU := tests/npu tests/contract/test_vllm_overrides.py \
+	$(wildcard tests/contract/test_torch_npu*.py)
 
 test-host: .venv/.ready
 	$(PYTEST) $(addprefix --ignore=,$(NEED_AN_NPU) tests/simulator tests/device tests/ascend) \
@@ -117,6 +118,10 @@ test-extended: setup no-launches
 		--ignore=tests/cuda
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda -m extended
 	$(MAKE) lowering
+
+try-vllm: | $(UV)
+	$(if $(VERSION),,$(error Give a release of vLLM, such as VERSION=0.37.0, or VERSION=latest))
+	PYTHON=$(PYTHON) tests/try_vllm.sh $(VERSION)
 
 # How many engines run side by side. They start on the CPU, and a GPU has room for all.
 JOBS_cuda := auto
