@@ -92,3 +92,17 @@ def test_a_round_skips_the_bookkeeping_only_if_it_has_nothing_to_record(name):
     else:
         setattr(step, name, ["something"])
     assert changes_requests(step)
+
+
+@pytest.mark.parametrize(
+    ("method", "calls"),
+    [
+        ("postprocess_sampled", {"post_update", "self.model_state.postprocess_state"}),
+        ("draft_context", {"use_workspace_lane", "single_pp_stage"}),
+    ],
+)
+def test_the_stages_do_all_that_these_methods_of_the_runner_do(method, calls):
+    body = inspect.getsource(getattr(model_runner.GPUModelRunner, method)).partition(
+        f"def {method}("
+    )[2]
+    assert set(re.findall(r"([\w.]+)\(", body)) == calls

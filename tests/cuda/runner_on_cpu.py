@@ -57,6 +57,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from tests.device.kit.models import Models
 from tests.device.kit.targets import Recipe
 from vllm_accel.backends import timing
+from vllm_accel.config.gains import GRAPHS_OFF
 from vllm_accel.simulator import triton_interpreter
 from vllm_accel.target import dense_model, shapes
 from vllm_accel.target.target import FusedTarget
@@ -103,7 +104,7 @@ def captured(runner):
     with (
         mock.patch.object(timing, "time_from_graphs", side_effect=[(2, 1), (1, 2)]),
         mock.patch.object(shapes, "_ROWS", (1,)),  # so that each shape has its own trial
-        mock.patch.object(model_runner, "engine_fallback_reason", lambda *_: "not under test"),
+        mock.patch.object(model_runner, "obstacle", lambda *_: GRAPHS_OFF),
         mock.patch.object(fused, "forward", wraps=fused.forward) as forward,
     ):
         runner.capture_model()

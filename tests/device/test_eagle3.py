@@ -19,7 +19,7 @@ SETUP = Setup(
             "cudagraph_capture_sizes": [5, 10, 20],
         },
     },
-    speculation={"draft_sample_method": "probabilistic"},
+    speculation={"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.6},
     mixed=EAGER,
     profile_memory=True,
 )

@@ -17,6 +17,7 @@ from vllm.v1.metrics import loggers
 from vllm.v1.spec_decode import metrics as spec_decode_metrics
 
 from vllm_accel.compat import front_end as front_end_compat
+from vllm_accel.config.gains import HOST_PLANNED_ATTENTION
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.observability import counters, metrics, startup
 from vllm_accel.observability.counters import StepCounters
@@ -198,7 +199,7 @@ def test_the_table_gives_each_downgrade_once_with_its_cure():
     level, lines = table(
         startup.Role("target", Coverage("FULL", 5, 4, 64), cost),
         startup.Role("draft_decode", Coverage("NONE", 0, 0, 0), CaptureCost()),
-        reason="attention backend FLASHINFER",
+        reason=HOST_PLANNED_ATTENTION.named("attention backend FLASHINFER"),
     )
     assert level == logging.WARNING
     assert "target FULL 5 1-4 1-64 3 MiB 1.5 s" in lines

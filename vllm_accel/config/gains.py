@@ -17,6 +17,7 @@ from vllm.platforms import current_platform
 from vllm_accel.config.capacity import has_delta_net
 from vllm_accel.config.drafter_kinds import kind_of
 from vllm_accel.config.lookup import LOOKUP
+from vllm_accel.config.options import SpeculationOptions
 
 
 class Gain(Flag):
@@ -359,17 +360,24 @@ _feature(
 )
 _feature(
     "sampling masks",
-    Gain.WARM_UP | Gain.DEFAULT_DRAFTER,
+    Gain.TREES | Gain.WARM_UP | Gain.DEFAULT_DRAFTER,
     "only vLLM's sampler makes them",
     "Remove --return-sampling-mask.",
     lambda s: s.model.return_sampling_mask,
 )
 _feature(
     "custom logits processors",
-    Gain.DEFAULT_DRAFTER,
+    Gain.TREES | Gain.DEFAULT_DRAFTER,
     "only vLLM's sampler runs them",
     "Remove --logits-processors.",
     lambda s: s.model.logits_processors,
+)
+_feature(
+    "NaN counting",
+    Gain.TREES,
+    "only vLLM's sampler counts them",
+    "Unset VLLM_COMPUTE_NANS_IN_LOGITS.",
+    lambda _: envs.VLLM_COMPUTE_NANS_IN_LOGITS,
 )
 
 # The model.
@@ -471,6 +479,17 @@ _feature(
     "a tree is verified by matching",
     "Remove draft_sample_method and rejection_sample_method from --speculative-config.",
     _in_config(lambda c: c.speculative_config and not can_match(c)),
+)
+_feature(
+    "synthetic acceptance under `auto`",
+    Gain.TREES,
+    "it accepts only a tree's first chain, so a tree never pays",
+    "Remove rejection_sample_method from --speculative-config.",
+    lambda s: (
+        s.speculation.get("rejection_sample_method") == "synthetic"
+        and isinstance(s.engine, VllmConfig)
+        and SpeculationOptions.of(s.engine).auto_depth
+    ),
 )
 CHAIN_DRAFTER = _feature(
     "this kind of drafter",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 from vllm.config import VllmConfig
 
+from vllm_accel.config.gains import ALLOW_GRAPHS, Feature
 from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.logger import logger
@@ -18,18 +19,6 @@ _MORE_SIZES_HINT = (
     "Raise decode_cudagraph_capture_request_sizes in --compilation-config (and "
     "--max-num-batched-tokens to hold them), or lower --max-num-seqs."
 )
-_GRAPHS_HINT = (
-    "Remove --enforce-eager, enforce_eager in --speculative-config and cudagraph_mode in "
-    "--compilation-config. If none is set, choose another attention backend."
-)
-OTHER_BACKEND = "Choose another --attention-backend, or attention_backend in --speculative-config."
-# By how the reason begins. Every other reason names a feature.
-_FAST_PATH_HINTS = {
-    "graphs are off": _GRAPHS_HINT,
-    "no full": _GRAPHS_HINT,
-    "attention backend": OTHER_BACKEND,
-}
-_FEATURE_HINT = "Serve without that feature, if you can. The other roles keep their graphs."
 # `round` is a public label of the metrics, so only the table renames it.
 _ROLE_NAMES = {"round": "fast path"}
 
@@ -54,11 +43,13 @@ def describe_drafter(config: VllmConfig) -> str:
         return "none"
     options, depths = SpeculationOptions.of(config), "/".join(map(str, draft_depths(config)))
     method = config.speculative_config.custom_method or config.speculative_config.method
-    shares = ["draws on earlier replies"] * (options.lookup_scope == "server")
-    if method == LOOKUP:
-        return ", ".join(["lookup alone", f"depth {depths}", *shares])
-    parts = [str(method), f"depth {depths}"]
-    parts += ["lean"] * options.lean_drafter + ["lookup"] * options.lookup + shares
+    parts = ["lookup alone" if method == LOOKUP else str(method), f"depth {depths}"]
+    if options.lean_drafter:
+        parts.append("lean")
+    if options.lookup and method != LOOKUP:
+        parts.append("lookup")
+    if options.lookup_scope == "server":
+        parts.append("draws on earlier replies")
     return ", ".join(parts)
 
 
@@ -67,10 +58,9 @@ def log_table(
     drafter: str,
     roles: Sequence[Role],
     max_num_seqs: int,
-    fallback_reason: str | None,
+    fast_path_obstacle: Feature | None,
     fused: str = "off",
 ) -> None:
-    """`fallback_reason` is why no step can take the fast path."""
     roles = [role._replace(name=_ROLE_NAMES.get(role.name, role.name)) for role in roles]
     causes = defaultdict(list)
     for cause, hint in (*_missing_graphs(roles, max_num_seqs), *_downgrades.items()):
@@ -79,23 +69,22 @@ def log_table(
     lines = [
         f"device: {device}",
         f"drafter: {drafter}",
-        *_fast_path(fallback_reason),
+        *_fast_path(fast_path_obstacle),
         f"fused target pass: {fused}",
     ]
     lines.append(tabulate(map(_row, roles), _HEADERS))
     for hint, alike in causes.items():
         lines += [*(f"downgrade: {cause}" for cause in alike), f"  hint: {hint}"]
-    level = logging.WARNING if causes or fallback_reason else logging.INFO
+    level = logging.WARNING if causes or fast_path_obstacle else logging.INFO
     if level == logging.INFO:
         lines.append("no downgrades")
     logger.log(level, "vllm_accel: ready\n%s", "\n".join(lines))
 
 
-def _fast_path(reason: str | None) -> list[str]:
-    if reason is None:
+def _fast_path(obstacle: Feature | None) -> list[str]:
+    if obstacle is None:
         return ["fast path: on"]
-    hints = (hint for start, hint in _FAST_PATH_HINTS.items() if reason.startswith(start))
-    return [f"fast path: off ({reason})", f"  hint: {next(hints, _FEATURE_HINT)}"]
+    return [f"fast path: off ({obstacle.name})", f"  hint: {obstacle.cure}"]
 
 
 def _row(role: Role) -> tuple[object, ...]:
@@ -114,7 +103,7 @@ def _missing_graphs(roles: Sequence[Role], max_num_seqs: int) -> Iterator[tuple[
     for name, graphs, _, widest in roles:
         needed = min(max_num_seqs, widest or max_num_seqs)
         if not graphs.count:
-            yield f"{name} runs eagerly", _GRAPHS_HINT
+            yield f"{name} runs eagerly", ALLOW_GRAPHS
         elif 0 < graphs.max_requests < needed:
             missing = f"{graphs.max_requests + 1} to {needed}"
             yield f"{name} has no full graph for {missing} requests", _MORE_SIZES_HINT

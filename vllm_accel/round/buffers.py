@@ -7,9 +7,9 @@ import torch
 from vllm.utils.math_utils import cdiv, round_up
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput
-from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_accel.round.parts import RunnerParts
 from vllm_accel.round.settings import SamplingSettings
 from vllm_accel.round.shape import RoundShape
 
@@ -26,18 +26,23 @@ class RoundBuffers:
     So a graph's query layout is a constant, and only `idx_mapping` tells who is in the batch.
     """
 
-    def __init__(self, parts: RunnerParts) -> None:
-        self._input_buffers = parts.input_buffers
-        shapes, states = parts.target.shapes(), parts.req_states
+    def __init__(
+        self,
+        shapes: list[RoundShape],
+        states: RequestState,
+        inputs: InputBuffers,
+        settings: SamplingSettings,
+    ) -> None:
+        self.inputs = inputs  # vLLM's own, which the target's graphs read
         rows = round_up(max(shape.rows for shape in shapes), 2)
         tokens = max(shape.num_tokens for shape in shapes)
         self._max_query_len = states.num_speculative_steps + 1
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-            return torch.zeros(shape, dtype=dtype, device=parts.device)
+            return torch.zeros(shape, dtype=dtype, device=states.device)
 
         # Set by the host when the batch changes.
-        self.settings = SamplingSettings(parts)
+        self.settings = settings
         self._batch = zeros(2, rows, dtype=torch.int64).fill_(PAD_INDEX)
         # [rows] Each row's request, and how many drafts the scheduler gave it.
         self.idx_mapping, self.num_scheduled_drafts = self._batch
@@ -98,10 +103,10 @@ class RoundBuffers:
     def input_batch(self, shape: RoundShape, seq_len_bound: int) -> InputBatch:
         """vLLM's description of any batch of `shape`. It overwrites the input buffers."""
         return replace(
-            InputBatch.make_dummy(shape.rows, shape.num_tokens, self._input_buffers),
+            InputBatch.make_dummy(shape.rows, shape.num_tokens, self.inputs),
             idx_mapping=self.idx_mapping[: shape.rows],
-            num_draft_tokens=shape.rows * shape.num_drafts,
-            num_draft_tokens_per_req=np.full(shape.rows, shape.num_drafts, dtype=np.int32),
+            num_draft_tokens=shape.rows * shape.drafts.nodes,
+            num_draft_tokens_per_req=np.full(shape.rows, shape.drafts.nodes, dtype=np.int32),
             seq_lens_cpu_upper_bound=torch.full(
                 (shape.rows,), seq_len_bound, dtype=torch.int32, device="cpu"
             ),

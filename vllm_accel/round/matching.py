@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.config.gains import can_match
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.round.sampling import Sampling, level_of, top_p_sampler
 
@@ -59,17 +60,6 @@ def verifies_by_matching(config: VllmConfig) -> bool:
     return bool(options.auto_method or options.tree_nodes) and can_match(config)
 
 
-def can_match(config: VllmConfig) -> bool:
-    speculative = config.speculative_config
-    return bool(
-        speculative is not None
-        and speculative.draft_sample_method == "greedy"
-        and speculative.rejection_sample_method in ("standard", "synthetic")
-        and config.watermark_config is None
-        and not config.model_config.enable_trace_replay
-    )
-
-
 class MatchingSampler(RejectionSampler):
     def __init__(
         self,
@@ -95,7 +85,14 @@ class MatchingSampler(RejectionSampler):
         rows = len(starts) - 1
         sampled, counts = drawn.new_empty(rows, width), starts.new_empty(rows)
         _match_kernel[(rows,)](
-            *(sampled, counts, drawn, drafts, pos, expanded_idx_mapping, starts, seeds),
+            sampled,
+            counts,
+            drawn,
+            drafts,
+            pos,
+            expanded_idx_mapping,
+            starts,
+            seeds,
             self.synthetic_conditional_rates,
             width,
             BLOCK=triton.next_power_of_2(self.num_speculative_steps + 1),
@@ -119,20 +116,39 @@ class MatchingSampler(RejectionSampler):
         states = self.sampler.sampling_states
         temperature, seeds = states.temperature.gpu, states.seeds.gpu
         if self._top_p_sampler and level_of(self.sampler, idx_mapping_np) <= Sampling.TOP_P:
-            settings = (temperature, seeds, states.top_k.gpu, states.top_p.gpu)
-            drawn = self._top_p_sampler(logits, expanded_idx_mapping, pos, *settings, False)
+            drawn = self._top_p_sampler(
+                logits,
+                expanded_idx_mapping,
+                pos,
+                temperature,
+                seeds,
+                states.top_k.gpu,
+                states.top_p.gpu,
+                scaled=False,
+            )
         else:
             logits = self.sampler.apply_sampling_params(
-                *(logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, draft_sampled),
-                *(expanded_local_pos, seq_lens_upper_bound_np),
+                logits,
+                expanded_idx_mapping,
+                idx_mapping,
+                idx_mapping_np,
+                pos,
+                draft_sampled,
+                expanded_local_pos,
+                seq_lens_upper_bound_np,
             )
             drawn = gumbel.gumbel_sample(
-                *(logits, expanded_idx_mapping, temperature, seeds, pos),
+                logits,
+                expanded_idx_mapping,
+                temperature,
+                seeds,
+                pos,
                 apply_temperature=False,
                 is_drafting=False,
                 use_fp64=self.sampler.use_fp64_gumbel,
             )
         width = self.num_speculative_steps + 1
-        return logits, *self.match(
+        sampled, counts = self.match(
             drawn, draft_sampled, pos, expanded_idx_mapping, cu_num_logits, seeds, width
         )
+        return logits, sampled, counts

@@ -1,7 +1,6 @@
 """A round's result, on its way to the scheduler."""
 
 import time
-from collections.abc import Callable
 from itertools import cycle
 
 import numpy as np
@@ -20,6 +19,7 @@ from vllm_accel.round.buffers import (
     CHAIN_ACCEPTED,
     FIRST_TOKEN,
     NUM_DRAFTED,
+    NUM_REJECTED,
     NUM_SAMPLED,
     RoundBuffers,
 )
@@ -27,7 +27,7 @@ from vllm_accel.scheduling.messages import MeasuredOutput
 
 
 class HostCopies:
-    """Host buffers that take turns. A new pinned one for each round costs more than a replay."""
+    """A ring of pinned buffers. Allocating one for each round costs more than a replay."""
 
     def __init__(self, source: torch.Tensor, steps_in_flight: int) -> None:
         self._source = source
@@ -51,10 +51,8 @@ class RoundOutput(AsyncModelRunnerOutput):
         packed_output: np.ndarray,
         buffers: RoundBuffers,
         stream: torch.Stream,
-        take_kv_transfer_results: Callable[[ModelRunnerOutput], None] | None,
     ) -> None:
         self.model_runner_output, self._batch = output, batch
-        self._take_kv_transfer_results = take_kv_transfer_results
         self._packed_output = packed_output
         self._logprobs: list[np.ndarray] = []
         if batch.num_logprobs is not None:
@@ -64,13 +62,14 @@ class RoundOutput(AsyncModelRunnerOutput):
         self.copy_event = torch.Event(blocking=True)
         self.copy_event.record(stream)
 
+    @property
+    def num_rejected(self) -> np.ndarray:
+        """[num_reqs], valid once `copy_event` has passed."""
+        return self._packed_output[:, NUM_REJECTED]
+
     def get_output(self) -> ModelRunnerOutput:
         output = self.model_runner_output
-        try:
-            output.measurements.waited = self._wait_for_tokens()
-        finally:
-            if self._take_kv_transfer_results is not None:
-                self._take_kv_transfer_results(output)
+        output.measurements.waited = self._wait_for_tokens()
         rows = self._packed_output.tolist()
         output.sampled_token_ids = [
             row[FIRST_TOKEN : FIRST_TOKEN + row[NUM_SAMPLED]] for row in rows

@@ -8,9 +8,10 @@ the batch's requests, and its penalty kernel takes a row's drafts for a chain. O
 import torch
 from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.sample import logit_bias, thinking_budget
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_accel.round.buffers import RoundBuffers
-from vllm_accel.round.parts import RunnerParts
 from vllm_accel.round.sampling import built_in_processors
 
 _BLOCK = 2048
@@ -131,17 +132,22 @@ def _bad_words_kernel(
 class LogitsProcessors:
     """`rows` is a range of the batch, and `logits` has `query_len` rows for each of them."""
 
-    def __init__(self, parts: RunnerParts, buffers: RoundBuffers) -> None:
-        self._states, self._buffers, self._settings = parts.req_states, buffers, buffers.settings
-        self._positions = parts.input_buffers.positions
-        self._bias, self._penalties, self._bad_words = built_in_processors(parts.sampler)
-        self._thinking = parts.sampler.thinking_budget_state
+    def __init__(self, sampler: Sampler, req_states: RequestState, buffers: RoundBuffers) -> None:
+        self._states, self._buffers, self._settings = req_states, buffers, buffers.settings
+        self._positions = buffers.inputs.positions
+        self._bias, self._penalties, self._bad_words = built_in_processors(sampler)
+        self._thinking = sampler.thinking_budget_state
 
     def apply_grammar(self, logits: torch.Tensor, rows: slice, query_len: int) -> None:
         bitmask, vocab_size = self._buffers.grammar_bitmask, logits.shape[1]
         _grammar_kernel[len(logits), triton.cdiv(vocab_size, _BLOCK)](
-            *(logits, logits.stride(0), self._buffers.first_grammar_mask[rows]),
-            *(bitmask, bitmask.shape[1], vocab_size, query_len),
+            logits,
+            logits.stride(0),
+            self._buffers.first_grammar_mask[rows],
+            bitmask,
+            bitmask.shape[1],
+            vocab_size,
+            query_len,
             BLOCK=_BLOCK,
         )
 
@@ -158,20 +164,32 @@ class LogitsProcessors:
         )
         self._apply_bias(logits, tokens)
         _penalties_kernel[len(logits), triton.cdiv(vocab_size, _BLOCK)](
-            *(logits, *paths),
+            logits,
+            *paths,
             settings[penalties.repetition_penalty],
             settings[penalties.frequency_penalty],
             settings[penalties.presence_penalty],
-            *(penalties.prompt_bin_mask, penalties.prompt_bin_mask.shape[1]),
-            *(penalties.output_bin_counts, vocab_size, query_len),
+            penalties.prompt_bin_mask,
+            penalties.prompt_bin_mask.shape[1],
+            penalties.output_bin_counts,
+            vocab_size,
+            query_len,
             BLOCK=_BLOCK,
         )
         _bad_words_kernel[(len(logits),)](
-            *(logits, *paths, settings[words.num_bad_words]),
-            *(words.bad_word_offsets.gpu, words.bad_word_offsets.gpu.stride(0)),
-            *(words.bad_word_token_ids.gpu, words.bad_word_token_ids.gpu.stride(0)),
-            *(states.all_token_ids.gpu, states.all_token_ids.gpu.stride(0)),
-            *(settings[states.prompt_len], states.total_len.gpu, vocab_size, query_len),
+            logits,
+            *paths,
+            settings[words.num_bad_words],
+            words.bad_word_offsets.gpu,
+            words.bad_word_offsets.gpu.stride(0),
+            words.bad_word_token_ids.gpu,
+            words.bad_word_token_ids.gpu.stride(0),
+            states.all_token_ids.gpu,
+            states.all_token_ids.gpu.stride(0),
+            settings[states.prompt_len],
+            states.total_len.gpu,
+            vocab_size,
+            query_len,
             num_warps=1,
         )
         if self._thinking.enabled:
@@ -180,11 +198,18 @@ class LogitsProcessors:
     def _apply_bias(self, logits: torch.Tensor, tokens: slice) -> None:
         bias, settings = self._bias, self._settings
         logit_bias.apply_logit_bias(
-            *(logits, self._buffers.readable_expanded_idx_mapping[tokens], self._positions[tokens]),
-            *(settings[bias.num_allowed_token_ids], bias.allowed_token_ids.gpu),
-            *(settings[bias.num_logit_bias], bias.logit_bias_token_ids.gpu, bias.logit_bias.gpu),
-            *(settings[bias.min_lens], settings[bias.num_stop_token_ids]),
-            *(settings[bias.restore_when_all_masked], bias.stop_token_ids.gpu),
+            logits,
+            self._buffers.readable_expanded_idx_mapping[tokens],
+            self._positions[tokens],
+            settings[bias.num_allowed_token_ids],
+            bias.allowed_token_ids.gpu,
+            settings[bias.num_logit_bias],
+            bias.logit_bias_token_ids.gpu,
+            bias.logit_bias.gpu,
+            settings[bias.min_lens],
+            settings[bias.num_stop_token_ids],
+            settings[bias.restore_when_all_masked],
+            bias.stop_token_ids.gpu,
             check_all_masked_rows=True,
         )
 
@@ -192,11 +217,18 @@ class LogitsProcessors:
         """For chains only. At index -1 the budget reads as -1, so pad rows are skipped."""
         buffers, thinking = self._buffers, self._thinking
         thinking_budget.apply_thinking_budget(
-            *(logits, buffers.idx_mapping[rows], buffers.expanded_idx_mapping[tokens]),
+            logits,
+            buffers.idx_mapping[rows],
+            buffers.expanded_idx_mapping[tokens],
             self._settings[thinking.thinking_token_budget],
-            *(self._states.all_token_ids.gpu, self._states.total_len.gpu),
-            *(buffers.draft_sampled[tokens], buffers.expanded_local_pos[tokens]),
-            *(thinking.cached_last_start, thinking.cached_last_end, thinking.cached_scan_pos),
+            self._states.all_token_ids.gpu,
+            self._states.total_len.gpu,
+            buffers.draft_sampled[tokens],
+            buffers.expanded_local_pos[tokens],
+            thinking.cached_last_start,
+            thinking.cached_last_end,
+            thinking.cached_scan_pos,
             thinking.reasoning_start_token_ids,
-            *(thinking.natural_reasoning_end_token_ids, thinking.reasoning_end_token_ids),
+            thinking.natural_reasoning_end_token_ids,
+            thinking.reasoning_end_token_ids,
         )

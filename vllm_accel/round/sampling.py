@@ -46,8 +46,9 @@ def level_of(sampler: Sampler, idx_mapping: np.ndarray) -> Sampling:
         penalties.use_penalty,
         bad_words.num_bad_words.np,
         states.min_p.np,
-        *([thinking.use_thinking_budget] if thinking.enabled else []),
     ]
+    if thinking.enabled:
+        in_use.append(thinking.use_thinking_budget)
     if any(setting[idx_mapping].any() for setting in in_use):
         return Sampling.FULL
     top_k = (states.top_k.np[idx_mapping] != states.vocab_size).any()

@@ -10,8 +10,10 @@ import torch
 from vllm.utils.math_utils import round_up
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_accel.round.parts import RunnerParts
 from vllm_accel.round.sampling import built_in_processors
 
 # Each vector follows this many entries of -1. So index -1 can be read, and rows stay aligned.
@@ -21,17 +23,19 @@ _MARGIN = 4
 class SamplingSettings:
     """Index it with one of vLLM's vectors to get the fixed copy, [max_num_reqs]."""
 
-    def __init__(self, parts: RunnerParts) -> None:
-        self._size = parts.req_states.max_num_reqs
+    def __init__(
+        self, sampler: Sampler, req_states: RequestState, model_state: DefaultModelState
+    ) -> None:
+        self._size = req_states.max_num_reqs
         by_dtype = defaultdict(list)
-        for vector in _vectors(parts):
+        for vector in _vectors(sampler, req_states, model_state):
             by_dtype[vector.dtype].append(vector)
         # One table for each dtype, so that a few copies upload all of them.
         self._tables: list[tuple[list[UvaBackedTensor], torch.Tensor]] = []
         self._copies: dict[UvaBackedTensor, torch.Tensor] = {}
         width = round_up(_MARGIN + self._size, _MARGIN)
         for dtype, vectors in by_dtype.items():
-            table = torch.empty(len(vectors), width, dtype=dtype, device=parts.device)
+            table = torch.empty(len(vectors), width, dtype=dtype, device=req_states.device)
             self._tables.append((vectors, table))
             self._copies |= zip(vectors, table[:, _MARGIN : _MARGIN + self._size], strict=True)
         self.upload()
@@ -46,16 +50,20 @@ class SamplingSettings:
             async_tensor_h2d(values, out=table)
 
 
-def _vectors(parts: RunnerParts) -> list[UvaBackedTensor]:
-    states, thinking = parts.sampler.sampling_states, parts.sampler.thinking_budget_state
-    bias, penalties, bad_words = built_in_processors(parts.sampler)
-    rope = parts.model_state.rope_state
-    return [
-        *(states.temperature, states.seeds, states.top_k, states.top_p, states.min_p),
-        *(bias.num_allowed_token_ids, bias.num_logit_bias, bias.min_lens),
-        *(bias.num_stop_token_ids, bias.restore_when_all_masked),
-        *(penalties.repetition_penalty, penalties.frequency_penalty, penalties.presence_penalty),
-        *(bad_words.num_bad_words, parts.req_states.prompt_len),
-        *([thinking.thinking_token_budget] if thinking.enabled else []),
-        *([rope.prefill_delta] if rope is not None else []),
-    ]
+def _vectors(
+    sampler: Sampler, req_states: RequestState, model_state: DefaultModelState
+) -> list[UvaBackedTensor]:
+    states, thinking = sampler.sampling_states, sampler.thinking_budget_state
+    bias, penalties, bad_words = built_in_processors(sampler)
+    vectors = [states.temperature, states.seeds, states.top_k, states.top_p, states.min_p]
+    vectors += [bias.num_allowed_token_ids, bias.num_logit_bias, bias.min_lens]
+    vectors += [bias.num_stop_token_ids, bias.restore_when_all_masked]
+    vectors += [penalties.repetition_penalty, penalties.frequency_penalty]
+    vectors += [penalties.presence_penalty, bad_words.num_bad_words, req_states.prompt_len]
+    if states.draft_temperature is not states.temperature:  # draft_temperature_scale
+        vectors.append(states.draft_temperature)
+    if thinking.enabled:
+        vectors.append(thinking.thinking_token_budget)
+    if model_state.rope_state is not None:
+        vectors.append(model_state.rope_state.prefill_delta)
+    return vectors

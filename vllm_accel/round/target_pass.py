@@ -1,6 +1,5 @@
 """What the fast path needs from the target model."""
 
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -21,15 +20,3 @@ class TargetPass(Protocol):
 
     def outputs(self, num_tokens: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """What `replay` writes: the last hidden states, and those that the drafter taps."""
-
-
-class TargetTrees(Protocol):
-    """What the target's pass needs in order to be captured for draft trees too."""
-
-    shapes: list[RoundShape]
-
-    def ancestors(self, shape: RoundShape) -> torch.Tensor:
-        """[rows, verify_len] int64, with bit j set if a token sees its row's token j."""
-
-    def attention(self, shape: RoundShape) -> AbstractContextManager[None]:
-        """Inside this, the model's attention layers follow `ancestors`."""

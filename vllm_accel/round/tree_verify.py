@@ -151,15 +151,26 @@ class TreeVerifier:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The tokens [rows, draft_depth + 1] of some rows, and how many of each are valid."""
         storage, from_drafter = self._storage, self._from_drafter
-        num_rows, width = rows.stop - rows.start, shape.draft_depth + 1
+        num_rows, width = rows.stop - rows.start, shape.drafts.depth + 1
         sampled = drawn.new_empty(num_rows, width)
         counts = drawn.new_empty(num_rows, dtype=torch.int32)
         _walk_kernel[(num_rows,)](
-            *(sampled, counts, storage.path_tokens[rows.start * width :]),
-            *(storage.chain_accepted[rows], drawn, idx_mapping[rows], storage.nodes, self._chains),
-            *(from_drafter, 0 if from_drafter is None else from_drafter.stride(0)),
-            *(synthetic_rates, seeds, positions[rows.start * shape.verify_len :]),
-            *(rows.start, shape.verify_len, shape.draft_depth),
+            sampled,
+            counts,
+            storage.path_tokens[rows.start * width :],
+            storage.chain_accepted[rows],
+            drawn,
+            idx_mapping[rows],
+            storage.nodes,
+            self._chains,
+            from_drafter,
+            0 if from_drafter is None else from_drafter.stride(0),
+            synthetic_rates,
+            seeds,
+            positions[rows.start * shape.verify_len :],
+            rows.start,
+            shape.verify_len,
+            shape.drafts.depth,
             PLACES=triton.next_power_of_2(width),
             num_warps=1,
         )
@@ -171,9 +182,14 @@ class TreeVerifier:
         """Put the accepted nodes' keys, values and hidden states where a chain's would be."""
         cache, num_tokens = self._cache, shape.chain.num_tokens
         _, heads, block_size, width = cache.shape
-        _move_kernel[shape.rows * shape.draft_depth, len(self._layers), heads](
-            *(self._layers, self._storage.path_tokens, slot_mappings, slot_mappings.stride(0)),
-            *(*cache.stride()[:3], shape.verify_len, shape.draft_depth),
+        _move_kernel[shape.rows * shape.drafts.depth, len(self._layers), heads](
+            self._layers,
+            self._storage.path_tokens,
+            slot_mappings,
+            slot_mappings.stride(0),
+            *cache.stride()[:3],
+            shape.verify_len,
+            shape.drafts.depth,
             BLOCK_SIZE=block_size,
             WIDTH=width,
             CHUNK=min(1024, triton.next_power_of_2(width)),

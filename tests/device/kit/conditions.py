@@ -15,8 +15,7 @@ TORCH_NPU_STREAMS = 40  # its pool of 32, and a few of its own
 
 def managers_only(host):
     """Steady steps go through the three managers, as those that the fast path refuses do."""
-    if host.runner.round:
-        host.runner.round.release_batch()
+    host.runner.release_batch()
     return patch.object(host.runner, "round", None)
 
 

@@ -12,7 +12,7 @@ from tests.device.kit import checks, conditions
 SURE_RATIO = 1.5
 
 
-def check_sampled_drafts(models, replies):
+def check_sampled_drafts(models, replies, temperature_scale):
     """Drafts follow the fp32 drafter, and are accepted as often as it and the target predict."""
     totals = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))  # excess, variance, draws
     faults = []
@@ -22,7 +22,8 @@ def check_sampled_drafts(models, replies):
         logits, hidden_states = models.forward(reply)
         drafted = models.drafter.draft_logits(reply.sequence, hidden_states, rounds)
         # vLLM gives the drafter a request's temperature, but not its top-k or top-p.
-        drafted = (drafted / reply.ask.temperature).log_softmax(-1).clamp(min=-100)
+        temperature = reply.ask.temperature * temperature_scale
+        drafted = (drafted / temperature).log_softmax(-1).clamp(min=-100)
         for round_, rows in zip(rounds, drafted, strict=True):
             for depth, (draft, row) in enumerate(zip(round_.drafts, rows, strict=False)):
                 step, q = "later" if depth else "first", row.exp()

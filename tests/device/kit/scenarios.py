@@ -64,7 +64,8 @@ def check_sampling(engine, settings, *run_conditions, steady=None):
     run = engine.check(asks, *run_conditions, steady=steady)
     checks.check_distribution(engine.models, run.replies)
     if engine.models.samples_drafts:
-        print(check_sampled_drafts(engine.models, run.replies))
+        scale = engine.setup.speculation.get("draft_temperature_scale", 1.0)
+        print(check_sampled_drafts(engine.models, run.replies, scale))
 
 
 def is_seeded_tie(engine, reply, index, rival):

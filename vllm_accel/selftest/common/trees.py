@@ -7,6 +7,7 @@ from vllm_accel.drafters.tree import kernels
 from vllm_accel.drafters.tree.storage import NODES, PARENT, TOKEN, TreeStorage
 from vllm_accel.round.shape import RoundShape
 from vllm_accel.round.tree_verify import TreeVerifier
+from vllm_accel.scheduling.shape import DraftShape
 from vllm_accel.selftest.compare import expect_equal, ints, normal, stand_in
 from vllm_accel.selftest.registry import check
 
@@ -72,7 +73,7 @@ def accepted_path(device: torch.device) -> None:
     """The target draws 11, 30 and 77, so nodes 4 and 5 move to places 1 and 2."""
     (storage, chains), shape, long = (
         _grown(device),
-        RoundShape(1, len(_TOKENS), _DEPTH),
+        RoundShape(1, DraftShape(_DEPTH, len(_TOKENS) - 1)),
         torch.int64,
     )
     expected, hidden = normal(3, 2, 16, 128), normal(8, 64)  # the cache is [blocks, heads, 16, 128]

@@ -1,16 +1,20 @@
 """Which trees an engine drafts, or why it keeps chains."""
 
-from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention import Attention
-from vllm.v1.kv_cache_interface import KVCacheConfig
-
-from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.config.gains import Gain
 from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
-from vllm_accel.round.matching import can_match
+from vllm_accel.drafters.tree.attention import layers_named
+from vllm_accel.drafters.tree.pool import NodePool
+from vllm_accel.drafters.tree.storage import TreeStorage
 from vllm_accel.round.shape import RoundShape
-from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
+from vllm_accel.round.tree_verify import TreeVerifier
+from vllm_accel.round.trees import Trees
+from vllm_accel.scheduling.shape import DraftShape
+from vllm_accel.worker.v2.features import obstacle
+
+if TYPE_CHECKING:
+    from vllm_accel.worker.v2.model_runner import AccelModelRunner
 
 # The sizes among which `auto` chooses. With the root, each fills a power of two.
 _AUTO_SIZES = (15, 31, 63)
@@ -18,63 +22,71 @@ _AUTO_SIZES = (15, 31, 63)
 _AUTO_MAX_ROWS, _AUTO_MAX_TOKENS = 8, 256
 
 
-def most_nodes(config: VllmConfig, backend: DeviceBackend) -> int:
+def why_no_trees(runner: "AccelModelRunner") -> str | None:
+    """Call it once the KV cache exists."""
+    if not _most_nodes(runner):
+        asked = SpeculationOptions.of(runner.vllm_config).tree_nodes
+        return "not asked for" if asked is None else f"tree_nodes is {asked}"
+    if feature := obstacle(runner, Gain.TREES):
+        return f"not supported with {feature.name}"
+    return None if _tree_shapes(runner) else "no full graph has room for one"
+
+
+def build_trees(runner: "AccelModelRunner") -> Trees | None:
+    speculator, states = runner.accel_speculator, runner.req_states
+    if speculator is None or why_no_trees(runner):
+        return None
+    shapes = _tree_shapes(runner)
+    max_tokens = max(shape.num_tokens for shape in shapes)
+    storage = TreeStorage(states.max_num_reqs, max_tokens, runner.device)
+    pool = NodePool(
+        storage,
+        rows=max(shape.rows for shape in shapes),
+        depth=shapes[0].drafts.depth,
+        max_nodes=max(shape.drafts.nodes for shape in shapes),
+    )
+    drafter, draft_layers = speculator.tree_drafter(pool), speculator.attention_layer_names()
+    layers = [
+        (layer, index)
+        for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
+        for layer in layers_named(runner.vllm_config, set(group.layer_names) - draft_layers)
+    ]
+    return Trees(
+        shapes=shapes,
+        storage=storage,
+        drafter=drafter,
+        verifier=TreeVerifier(storage, layers, states.draft_tokens, drafter.num_from_drafter),
+        target_layers=[layer for layer, _ in layers],
+        seq_lens=runner.input_buffers.seq_lens,
+        backend=runner.context.backend,
+    )
+
+
+def _most_nodes(runner: "AccelModelRunner") -> int:
     """The largest tree that was asked for, or 0 for chains."""
-    options = SpeculationOptions.of(config)
+    options = SpeculationOptions.of(runner.vllm_config)
     nodes = options.tree_nodes
     if nodes is None:
-        nodes = MAX_TREE_NODES * (options.auto_depth and backend.capabilities.trees_by_default)
-    return nodes if nodes > config.num_speculative_tokens else 0
+        by_default = options.auto_depth and runner.context.backend.capabilities.trees_by_default
+        nodes = MAX_TREE_NODES if by_default else 0
+    return nodes if nodes > runner.num_speculative_steps else 0
 
 
-def tree_shapes(config: VllmConfig, nodes: int, chains: list[RoundShape]) -> list[RoundShape]:
+def _tree_shapes(runner: "AccelModelRunner") -> list[RoundShape]:
     """Trees have the full depth, and the row counts of the chains of that depth."""
+    config, nodes = runner.vllm_config, _most_nodes(runner)
     depth, auto = config.num_speculative_tokens, SpeculationOptions.of(config).auto_depth
-    sizes = [*(size for size in _AUTO_SIZES if auto and depth < size < nodes), nodes]
+    sizes = [size for size in _AUTO_SIZES if auto and depth < size < nodes] + [nodes]
     max_tokens = min(
         _AUTO_MAX_TOKENS if auto else MAX_VERIFIED_TOKENS,
         config.scheduler_config.max_num_batched_tokens,
     )
     shapes = [
-        RoundShape(chain.rows, size + 1, depth)
-        for chain in chains
+        RoundShape(chain.rows, DraftShape(depth, size))
+        for chain in runner.cudagraph_manager.shapes()
         for size in sizes
-        if chain.draft_depth == depth and (not auto or chain.rows <= _AUTO_MAX_ROWS)
+        if chain.drafts == DraftShape.chain(depth)
+        if not auto or chain.rows <= _AUTO_MAX_ROWS
     ]
     fitting = (shape for shape in shapes if shape.num_tokens <= max_tokens)
     return sorted(fitting, key=lambda shape: -shape.num_tokens)
-
-
-def unsupported_reason(
-    config: VllmConfig, cache: KVCacheConfig, drafter: AccelSpeculator, backend: DeviceBackend
-) -> str | None:
-    return next((why for why, holds in _checks(config, cache, drafter, backend) if holds), None)
-
-
-def _checks(
-    config: VllmConfig, cache: KVCacheConfig, drafter: AccelSpeculator, backend: DeviceBackend
-) -> Iterator[tuple[str, bool]]:
-    """A check may rely on those before it."""
-    yield str(reason := drafter.no_trees_reason()), reason is not None
-    unmasked = drafter.attention_layer_names() - drafter.tree_masked_layer_names()
-    yield "recurrent layers", config.model_config.is_hybrid
-    yield "this way of accepting drafts", not can_match(config)
-    yield "LoRA", config.lora_config is not None
-    yield "a KV connector", config.kv_transfer_config is not None
-    yield "data parallelism", config.parallel_config.data_parallel_size > 1
-    fused = config.compilation_config.pass_config.fuse_attn_quant
-    yield "attention that quantises its output", bool(fused)
-    layouts = set()
-    for name in (name for group in cache.kv_cache_groups for name in group.layer_names):
-        if name in unmasked:
-            continue
-        layer = config.compilation_config.static_forward_context[name]
-        yield "latent attention", not isinstance(layer, Attention)
-        yield (
-            "attention that writes its own cache",
-            layer.attn_backend.forward_includes_kv_cache_update,
-        )
-        yield str(reason := backend.tree_attention_unsupported_reason(layer)), reason is not None
-        if name not in drafter.attention_layer_names():
-            layouts.add((layer.kv_cache.shape[1:], layer.kv_cache.stride()))
-    yield "attention layers of several sizes", len(layouts) != 1

@@ -5,21 +5,20 @@ stops Triton from specialising the other kernels on them.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
-from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_accel.config.gains import Gain
 from vllm_accel.config.options import draft_depths
 from vllm_accel.observability.startup import note_downgrade
+from vllm_accel.worker.v2.features import obstacle
 from vllm_accel.worker.v2.model_runner import AccelModelRunner
-from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 from vllm_accel.worker.v2.warmup.runner import WarmupBatch, WarmupRunner
 
 # vLLM's logprob kernel has one form for each power of two, up to this many columns.
@@ -28,16 +27,16 @@ _WIDEST_LOGPROBS = 1024
 
 @torch.inference_mode()
 def warm_up(worker: Worker, runner: AccelModelRunner) -> None:
-    if feature := next((name for name, holds in _unsupported_features(runner) if holds), None):
+    if feature := obstacle(runner, Gain.WARM_UP):
         note_downgrade(
-            f"only vLLM's own warm-up runs with {feature}, so a request may compile a kernel",
+            f"only vLLM's own warm-up runs with {feature.name}, so a request may compile a kernel",
             "Send typical requests before you take traffic.",
         )
         return
     warmup = WarmupRunner(worker)
     runner.kv_connector.set_disabled(True)
     with runner.fast_path_off():
-        for batch in filter(warmup.fits, (*_sampling(runner), *_recurrent_state(runner))):
+        for batch in filter(warmup.fits, chain(_sampling(runner), _recurrent_state(runner))):
             warmup.run(batch)
     # Capture has compiled the fast path's kernels, except for those around vLLM's sampler.
     for batch in filter(warmup.fits, _sampling(runner)):
@@ -49,19 +48,6 @@ def warm_up(worker: Worker, runner: AccelModelRunner) -> None:
     torch.accelerator.synchronize()
     # Warm-up samples the widest and deepest batch, which serving may never need.
     torch.accelerator.empty_cache()
-
-
-def _unsupported_features(runner: GPUModelRunner) -> Iterator[tuple[str, bool]]:
-    """Each needs inputs that a batch does not have. A check may rely on those before it."""
-    state, speculator = type(runner.model_state), runner.speculator
-    yield "pipeline parallelism", runner.use_pp
-    yield state.__name__, state not in (DefaultModelState, MambaHybridModelState)
-    yield type(runner.sampler).__name__, type(runner.sampler) is not Sampler
-    assert runner.sampler is not None
-    yield "sampling masks", runner.sampler.return_sampling_mask
-    yield "adaptive verification", runner.adaptive_verification is not None
-    if drafting := runner.speculative_config:
-        yield f"method {drafting.method}", not isinstance(speculator, AccelSpeculator)
 
 
 def _sampling(runner: GPUModelRunner) -> Iterator[WarmupBatch]:

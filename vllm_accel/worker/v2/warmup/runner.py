@@ -34,7 +34,9 @@ class WarmupRunner:
     def fits(self, batch: WarmupBatch) -> bool:
         """Whether this engine's limits allow such a step. All its ranks give the same answer."""
         runner = self._runner
-        queries = [*(drafts + 1 for drafts in batch.drafts), *filter(None, [batch.prompt])]
+        queries = [drafts + 1 for drafts in batch.drafts]
+        if batch.prompt:
+            queries.append(batch.prompt)
         longest = max(PROMPT_LEN + runner.decode_query_len, batch.cached + batch.prompt)
         return (
             len(queries) <= runner.max_num_reqs
