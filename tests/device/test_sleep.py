@@ -1,11 +1,13 @@
 """Sleep, wake and reload as an RL trainer uses them, while the metrics are being polled."""
 
+import json
 import time
 
 import pytest
 
+from tests.device.kit import checks
 from tests.device.kit.models import Models
-from tests.device.kit.records import prompt
+from tests.device.kit.records import Ask, Reply, prompt
 from tests.device.kit.server import Limits, Server
 from tests.device.kit.targets import Recipe
 
@@ -14,8 +16,13 @@ LIMITS = Limits(2, max_model_len=256, max_num_batched_tokens=64, cache_tokens=10
 
 
 @pytest.fixture(scope="module")
-def server(device, log, tmp_path_factory):
-    Models(Recipe("llama", "eagle")).save(folder := tmp_path_factory.mktemp("models"))
+def models():
+    return Models(Recipe("llama", "eagle"))
+
+
+@pytest.fixture(scope="module")
+def server(device, log, models, tmp_path_factory):
+    models.save(folder := tmp_path_factory.mktemp("models"))
     flags = ("--enable-sleep-mode", "--no-enable-prefix-caching", "-cc.mode=0")
     flags += ("-cc.cudagraph_mode=FULL_DECODE_ONLY",)
     server = Server(device, log, folder / "target", folder / "head", LIMITS, *flags, warm_up=False)
@@ -61,3 +68,23 @@ def test_the_drafter_is_whole_after_sleep_and_no_poll_fails(server, level):
     assert accepted_after >= 0.8 * accepted
     assert "metrics were not updated" not in server.logged()
     assert not server.errors()
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_reply_goes_on_after_a_sleep_in_its_middle(server, models, level):
+    ask = Ask(prompt(12), max_tokens=240)
+    body = {"prompt": ask.prompt, "max_tokens": ask.max_tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True, "stream": True}
+    reply = Reply(ask)
+    with server.http.stream("POST", "/v1/completions", json=body) as answer:
+        chunks = (line for line in answer.iter_lines() if line.startswith("data: {"))
+        for index, chunk in enumerate(chunks):
+            reply.tokens += json.loads(chunk.removeprefix("data: "))["choices"][0]["token_ids"]
+            if index == 0:
+                server.post(f"/sleep?level={level}&mode=keep")
+                server.post("/wake_up?tags=weights")
+                if level == 2:
+                    server.call("reload_weights")
+                server.post("/wake_up?tags=kv_cache")
+    assert len(reply.tokens) == ask.max_tokens
+    assert not list(checks.text_faults(reply, models.forward(reply)[0]))

@@ -162,6 +162,46 @@ def compile_for_any_batch() -> None:
                 kernel = kernel.fn
 
 
+def clear_deep_stack_in_graphs(model: Any) -> None:
+    """Make Qwen3-VL zero its buffers of image features after every pass, and so in every graph.
+
+    It does that only when a flag on the host says that they were filled. A graph is captured
+    without the flag, so one request's image would be added to the tokens of later steps. This can
+    go when vLLM clears the buffers outside the forward pass.
+    """
+    if (clear := getattr(model, "_clear_deepstack_input_embeds", None)) is None:
+        return
+
+    def always_clear(num_tokens: int) -> None:
+        model.deepstack_input_embeds_num_tokens = num_tokens
+        clear(num_tokens)
+
+    model._clear_deepstack_input_embeds = always_clear
+
+
+_ALL_REDUCE_SLOT_BYTES = 16 * 8  # an address for each of up to 16 ranks
+
+
+@contextmanager
+def all_reduce_slots_for(num_calls: int) -> Iterator[None]:
+    """Give a custom all-reduce that is built in this context room for `num_calls` captured calls.
+
+    Each takes a slot in a table of 65,536, and a start that captures more fails. This can go when
+    vLLM sizes the table by the graphs that it will capture.
+    """
+    from vllm import _custom_ops
+
+    create = _custom_ops.init_custom_ar
+
+    def create_with_room(ipc_tensors: Any, rank_data: Any, *args: object) -> Any:
+        # In place, because the communicator keeps this tensor of bytes alive.
+        rank_data.resize_(max(len(rank_data), num_calls * _ALL_REDUCE_SLOT_BYTES))
+        return create(ipc_tensors, rank_data, *args)
+
+    with patched(_custom_ops, "init_custom_ar", create_with_room):
+        yield
+
+
 def place_groups_on(device: Any) -> None:
     """Tell vLLM's process groups which device this rank really has.
 

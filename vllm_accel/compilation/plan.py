@@ -8,23 +8,24 @@ from typing import Any
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS
 from vllm_accel.errors import AccelError
 
-# Graphs keep the activations of their widest batch for good. At this budget an 8B model
-# gets about 2,000 tokens, where a step is long enough to hide eager launches anyway. That
-# is 1 GiB more than vLLM's default of 512 tokens takes.
+# Graphs never free the activations of their widest batch. This budget gives an 8B model about
+# 2,000 tokens, and a wider step is long enough to hide eager launches.
 ACTIVATION_BUDGET_BYTES = 1344 << 20
 # A mixed step is a full decode batch plus a prompt chunk of about this many tokens.
 PROMPT_TOKENS = 512
-# Launching an 8B model's step eagerly can take the host as long as a GPU needs for this many
-# tokens. So where graphs are not scarce, mixed steps get them up to here. Such a step is bound by
-# compute, and padding costs it its full share.
-LONG_PROMPT_TOKENS, LONG_PROMPT_STEP = 2048, 64
+# Up to this many tokens, a slow host launches an 8B model's eager step more slowly than a GPU runs
+# it. So mixed steps get graphs up to here, on a device with no limit on graphs.
+LONG_PROMPT_TOKENS = 2048
+# Such a step is bound by compute and pays for every padding token, so its sizes are close.
+LONG_PROMPT_STEP = 64
 # Capture time grows with the number of sizes. Eight to a doubling pads by at most 12.5%.
 SIZES_PER_DOUBLING = (8, 4, 2, 1)
-# Below about 128 tokens a pass waits for the weights, so padding is free.
-MIXED_MIN_STEP, FREE_PADDING_TOKENS = 16, 128
-# The target, the drafter's two, and the round's inputs, four samplers and drafts.
+MIXED_MIN_STEP = 16
+# A narrower pass takes as long as reading the weights, so its padding is free.
+FREE_PADDING_TOKENS = 128
+# The target, draft prefill, draft decode, and the round's inputs, four verify graphs and draft.
 GRAPHS_PER_DECODE_SIZE = 9
-# The target and the samplers are captured again for each count of active LoRA adapters.
+# The target and the verify graphs are captured again for each count of active LoRA adapters.
 GRAPHS_PER_LORA_CASE = 5
 FEWER_GRAPHS = (
     'In --compilation-config, give fewer capture sizes or set "cudagraph_mode": "FULL_DECODE_ONLY".'
@@ -50,13 +51,16 @@ class CapturePlan:
     max_decode_tokens: int
     downgrade: str = ""  # which steps the limit on graphs left without one
 
-    def num_graphs(self, workload: Workload) -> int:
+    def num_decode_shapes(self, workload: Workload) -> int:
         # For each query length, vLLM stops at the first size that reaches the token limit.
         sizes = self.decode_requests if workload.full_graphs else []
-        shapes = sum(
+        return sum(
             min(len(sizes), 1 + bisect_left(sizes, self.max_decode_tokens // query_len))
             for query_len in workload.query_lens
         )
+
+    def num_graphs(self, workload: Workload) -> int:
+        shapes = self.num_decode_shapes(workload)
         mixed = len(self.mixed_tokens) * workload.graphs_per_mixed_size
         with_lora = shapes * GRAPHS_PER_LORA_CASE + mixed
         return shapes * GRAPHS_PER_DECODE_SIZE + mixed + workload.lora_cases * with_lora
@@ -92,9 +96,11 @@ def plan_capture(
     mixed_tokens: list[int] | None = None,
     max_decode_tokens: int | None = None,
 ) -> CapturePlan:
-    """The best plan within the budgets. What is given is kept, and only that may fail to fit."""
+    """The best plan within the budgets. Given sizes are kept, and are an error if too many."""
+    if decode_requests is not None:
+        decode_requests = sorted(set(decode_requests))
     given: dict[str, Any] = {
-        "decode_requests": decode_requests and sorted(set(decode_requests)),
+        "decode_requests": decode_requests,
         "mixed_tokens": mixed_tokens,
         "max_decode_tokens": max_decode_tokens,
     }
@@ -107,7 +113,7 @@ def plan_capture(
 
 
 def _plans(workload: Workload) -> Iterator[CapturePlan]:
-    """From the best to the smallest. Most steps are decodes, so their graphs go last."""
+    """From the best plan to the smallest. Decode graphs serve most steps, so are dropped last."""
     affordable = max(ACTIVATION_BUDGET_BYTES // workload.activation_bytes_per_token, PROMPT_TOKENS)
     token_limit = min(workload.max_tokens, affordable)
     request_limit = max(1, min(workload.max_requests, token_limit // min(workload.query_lens)))
@@ -127,16 +133,17 @@ def _plans(workload: Workload) -> Iterator[CapturePlan]:
     if workload.long_prompts:
         mixed_grids[0] = long_prompt_grid(max(mixed_limit, min(token_limit, LONG_PROMPT_TOKENS)))
     fewest = [size for size in mixed_grids[-1] if size >= min(FREE_PADDING_TOKENS, mixed_limit)]
-    # A mixed size costs a graph a layer, so those are thinned first.
+    # A mixed size costs a graph for each layer, so the mixed sizes are thinned first.
     for decode in decode_grids:
         for mixed in (*mixed_grids, fewest):
             yield CapturePlan(decode, mixed, decode_limit)
-    # Then the widest go, whose steps are long enough to hide eager launches.
+    # Then drop the widest mixed sizes, whose steps are long enough to hide eager launches.
     for count in range(len(fewest) - 1, 0, -1):
         yield CapturePlan(decode_grids[-1], fewest[:count], decode_limit)
     for decode in decode_grids:
         yield CapturePlan(decode, [], decode_limit)
 
+    # Last, drop the deep drafts of wide batches, and then the wide batches themselves.
     undrafted = request_limit * min(workload.query_lens)
     while decode_limit > undrafted:
         decode_limit = max(undrafted, decode_limit // 2)
@@ -147,9 +154,9 @@ def _plans(workload: Workload) -> Iterator[CapturePlan]:
 
 def _describe_loss(workload: Workload, best: CapturePlan, plan: CapturePlan) -> str:
     losses = []
-    reach, best_reach = (max(each.mixed_tokens, default=0) for each in (plan, best))
-    if workload.graphs_per_mixed_size and reach < best_reach:
-        steps = f"mixed steps of over {reach} tokens" if reach else "steps with a prompt"
+    tokens = max(plan.mixed_tokens, default=0)
+    if workload.graphs_per_mixed_size and tokens < max(best.mixed_tokens, default=0):
+        steps = f"mixed steps of over {tokens} tokens" if tokens else "steps with a prompt"
         losses.append(f"{steps} run eagerly")
     if plan.max_decode_tokens < best.max_decode_tokens:
         losses.append(f"decode graphs hold at most {plan.max_decode_tokens} tokens")

@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.executor.abstract import SLEEP_TAGS
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -20,9 +21,11 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_accel.backends.base import current_backend
+from vllm_accel.compat import calls as calls_compat
 from vllm_accel.compat import drafters as drafters_compat
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.shortage import shortage_explained
+from vllm_accel.compilation.sizes import max_captured_all_reduces
 from vllm_accel.logger import logger
 from vllm_accel.observability.metrics import Sample
 from vllm_accel.observability.startup import note_downgrade
@@ -36,6 +39,7 @@ class AccelWorker(Worker):
     local_rank: int
     device: torch.device
     model_runner: "AccelModelRunner"  # except in an encoder-only engine, which keeps vLLM's
+    called_since_last_step = False
 
     def __init__(
         self,
@@ -52,6 +56,7 @@ class AccelWorker(Worker):
         # Some counts are on the device, and reading unmapped memory is a CUDA error.
         self._sleeping_tags: set[str] = set()
         self._report_before_sleep: dict[str, Any] = {}
+        calls_compat.note_calls_outside_steps(_note_call)
 
     def _validate_profiler_config(self) -> None:
         """vLLM has profilers for the devices that it knows, and uses any that a worker has."""
@@ -62,7 +67,8 @@ class AccelWorker(Worker):
 
     def init_device(self) -> None:
         if self.backend.capabilities.known_to_vllm:
-            super().init_device()
+            with worker_compat.all_reduce_slots_for(max_captured_all_reduces(self.vllm_config)):
+                super().init_device()
             return
         # Where vLLM assigns devices, it gives each data-parallel rank a list of its own.
         if (assigned := self.parallel_config.assigned_physical_gpu_ids) is not None:
@@ -103,6 +109,7 @@ class AccelWorker(Worker):
         if self.speculative_config and self.speculative_config.method in ("eagle", "eagle3"):
             drafters_compat.load_eagle_fc_bias()
         super().load_model(load_dummy_weights=load_dummy_weights)
+        worker_compat.clear_deep_stack_in_graphs(self.get_model())
 
     def determine_available_memory(self) -> int:
         with shortage_explained("profiling the widest batch", self.backend.capabilities):
@@ -180,6 +187,14 @@ class AccelWorker(Worker):
         self.backend.check_reload(self.vllm_config)
         super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
 
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        """A batch that repeats skips vLLM's bookkeeping, which any other call may have outdated."""
+        if self.called_since_last_step:
+            self.called_since_last_step = False
+            if not self.vllm_config.is_mm_encoder_only:
+                self.model_runner.release_batch()
+        return super().execute_model(scheduler_output)
+
     def finish_weight_update(self) -> None:
         super().finish_weight_update()
         if self._weight_update_is_draft:  # vLLM tells the runner of the target's updates only
@@ -208,3 +223,9 @@ class AccelWorker(Worker):
             return engine, [], (0, 0)
         samples = [] if self._sleeping_tags else runner.take_metrics()
         return engine, samples, runner.counters.decode_steps()
+
+
+def _note_call(worker: object) -> None:
+    # The batch is not dropped at once, because a call may come between the two halves of a round.
+    if isinstance(worker, AccelWorker):
+        worker.called_since_last_step = True
