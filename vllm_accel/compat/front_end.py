@@ -4,7 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from functools import cache
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
@@ -159,6 +159,32 @@ def allow_beam_allowlists(worker_class: str) -> None:
         configure(self, sampling_params, config)
 
     BeamSearchParams.configure_logprobs = configure_without_drafter
+
+
+@cache
+def check_requests_last(check: Callable[[Any, int], None]) -> None:
+    """Call `check(request, vocab_size)` on each request as it leaves the front end.
+
+    An error in the worker ends the engine, and `Platform.validate_request` runs before a request
+    is complete. This can go when vLLM's front end knows the worker's limits.
+    """
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    process = InputProcessor.process_inputs
+
+    @wraps(process)
+    def process_checked(self: InputProcessor, *args: object, **kwargs: object) -> Any:
+        request = process(self, *args, **kwargs)
+        try:
+            check(request, self.model_config.get_vocab_size())
+        except Exception:
+            # Rendering has recorded the request's images as sent to the engine.
+            unsent = [feature.mm_hash for feature in request.mm_features or ()]
+            self.renderer.queue_mm_cache_invalidations(unsent)
+            raise
+        return request
+
+    InputProcessor.process_inputs = process_checked
 
 
 @cache

@@ -54,6 +54,7 @@ class AccelPlatform(Platform):
             check_arguments,
             check_compilation_flag,
         )
+        from vllm_accel.config.requests import check_request
         from vllm_accel.config.speculation import build_speculation
         from vllm_accel.observability.metrics import publish
 
@@ -62,6 +63,7 @@ class AccelPlatform(Platform):
         front_end_compat.keep_settings_beside_speculators()
         front_end_compat.build_speculation_with(build_speculation)
         front_end_compat.allow_beam_allowlists(WORKER_CLASS)
+        front_end_compat.check_requests_last(check_request)
         front_end_compat.publish_with_log_stats(publish, WORKER_CLASS)
         front_end_compat.launch_engines_within(relay.receiving)
         processes_compat.end_children_with_parent()

@@ -172,6 +172,11 @@ class Traffic:
             {"logprobs": 1000},
             {"logit_bias": {str(beyond): 1}},
             {"allowed_token_ids": []},
+            # vLLM checks these four only in its worker.
+            {"allowed_token_ids": [5] * 1025},
+            {"logit_bias": dict.fromkeys(range(1025), 1)},
+            {"stop_token_ids": [*range(100, 228)], "min_tokens": 1},
+            {"seed": 2**63 - 1, "n": 2, "temperature": 1},
             {"response_format": {"type": "json_schema", "json_schema": no_schema}},
             {"model": "no such model"},
             b'{"prompt": "cut o',

@@ -1,0 +1,66 @@
+"""A request at each of the worker's limits passes, and one beyond it is refused by name."""
+
+import inspect
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.worker.gpu import sample
+
+from vllm_accel.config.requests import check_request
+
+VOCAB_SIZE, END, OTHER_END, PROMPT = 2048, 2000, 2001, [1, 2, 3]
+
+
+def request(prompt=PROMPT, banned=None, other_ends=(), **settings):
+    params = SamplingParams(**settings)
+    params.update_from_generation_config({"eos_token_id": [END, *other_ends]}, END)
+    params._bad_words_token_ids = banned
+    return SimpleNamespace(
+        prompt_token_ids=prompt, prompt_embeds=None, mm_features=None, sampling_params=params
+    )
+
+
+# The parameter, its limit, and a request that counts as `n`.
+LIMITS = [
+    ("allowed_token_ids", 1024, lambda n: request(allowed_token_ids=[7] * n)),
+    ("logit_bias", 1024, lambda n: request(logit_bias=dict.fromkeys(range(n), 1.0))),
+    ("stop_token_ids", 128, lambda n: request(stop_token_ids=[*range(n - 1)], min_tokens=1)),
+    (
+        "stop_token_ids",
+        128,
+        lambda n: request(stop_token_ids=[*range(n - 1)], other_ends=[OTHER_END]),
+    ),
+    ("bad_words", VOCAB_SIZE - 1, lambda n: request(banned=[[5], [n, 6]])),
+    ("prompt", VOCAB_SIZE - 1, lambda n: request(prompt=[5, n])),
+    ("logprobs", VOCAB_SIZE, lambda n: request(logprobs=n)),
+    ("prompt_logprobs", VOCAB_SIZE, lambda n: request(prompt_logprobs=n)),
+    ("max_tokens", 2**31 - 1 - len(PROMPT), lambda n: request(max_tokens=n)),
+    ("seed", 2**63 - 1, lambda n: request(seed=n)),
+    ("seed", 2**63 - 3, lambda n: request(seed=n, n=3)),
+]
+
+
+@pytest.mark.parametrize(("parameter", "limit", "counting"), LIMITS)
+def test_a_limit_is_exact_and_named(parameter, limit, counting):
+    check_request(counting(limit), VOCAB_SIZE)
+    with pytest.raises(VLLMValidationError, match=rf"^{parameter}\b.* {limit}\.") as refusal:
+        check_request(counting(limit + 1), VOCAB_SIZE)
+    assert refusal.value.parameter == parameter
+
+
+def test_the_worker_has_no_other_limit():
+    """vLLM's front end checks the last three itself."""
+    files = Path(inspect.getfile(sample)).parent.rglob("*.py")
+    found = {name for file in files for name in re.findall(r'"Too many (.+?):', file.read_text())}
+    assert found == {
+        "allowed token IDs",
+        "logit bias tokens",
+        "stop tokens",
+        "bad words",
+        "total bad word tokens",
+        "logprob_token_ids",
+    }
