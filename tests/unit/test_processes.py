@@ -1,11 +1,14 @@
 """How a server ends, and what a sleeping worker answers. tests/device has both on real ones."""
 
 import asyncio
+import multiprocessing
+import sys
 from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 from unittest.mock import Mock, patch
 
 import pytest
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_accel.compat import processes
@@ -34,6 +37,19 @@ def test_an_engine_that_was_told_to_stop_has_not_died(signalled, fails):
     with pytest.raises(AccelError, match="engine died") if fails else nullcontext():
         asyncio.run(run())
     assert closed and engine.shutdown.called == signalled
+
+
+@pytest.mark.parametrize("status", [0, 1])  # vLLM ends a rank that raised with 0
+def test_a_headless_node_fails_when_its_rank_ends(status):
+    processes.fail_when_the_engine_dies()
+    rank = multiprocessing.get_context("fork").Process(target=sys.exit, args=[status])
+    rank.start()
+    executor = MultiprocExecutor.__new__(MultiprocExecutor)
+    executor.workers, executor.failure_callback = [SimpleNamespace(proc=rank)], None
+    executor.is_failed, executor.shutdown = False, Mock(side_effect=rank.join)
+    with pytest.raises(AccelError, match="A rank died"):
+        executor.start_worker_monitor(inline=True)
+    executor.shutdown.assert_called_once()
 
 
 def test_no_poll_reaches_the_runner_until_all_memory_is_back():

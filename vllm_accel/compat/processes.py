@@ -19,6 +19,7 @@ from vllm_accel.logger import logger
 # How long a process without its parent gets to shut down in order.
 GRACE_SECONDS = 15
 _ENGINE_DIED = "The engine died, so the server has stopped. The log above has the cause."
+_RANK_DIED = "A rank died, so this node has stopped. The log above has the cause."
 _CHILD_MAINS = (
     "vllm.v1.engine.core:EngineCoreProc.run_engine_core",
     "vllm.v1.engine.coordinator:DPCoordinatorProc.run_coordinator",
@@ -60,12 +61,13 @@ def end_with_parent() -> None:
 
 
 def fail_when_the_engine_dies() -> None:
-    """End `vllm serve` with status 1 if its engine has died.
+    """End `vllm serve` with status 1 if its engine or one of its ranks has died.
 
     vLLM ends it with 0, which `Restart=on-failure` takes for a deliberate stop. This can go when
     `serve_http` and `run_headless` raise.
     """
     _fail_headless_server()
+    _fail_headless_node_of_ranks()
     # A script that serves no HTTP has not imported this module, and need not.
     if entry := sys.modules.get("vllm.entrypoints.launchers.api_server.entry"):
         _fail_http_server(entry)
@@ -113,3 +115,18 @@ def _fail_headless_server() -> None:
             raise AccelError(_ENGINE_DIED)
 
     CoreEngineProcManager.monitor_engine_liveness = monitor_or_fail
+
+
+@cache
+def _fail_headless_node_of_ranks() -> None:
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    monitor = MultiprocExecutor.start_worker_monitor
+
+    def monitor_or_fail(self: MultiprocExecutor, inline: bool = False) -> None:
+        monitor(self, inline)
+        # Only a node with no engine of its own waits inline. A signal ends that with SystemExit.
+        if inline and self.is_failed:
+            raise AccelError(_RANK_DIED)
+
+    MultiprocExecutor.start_worker_monitor = monitor_or_fail
