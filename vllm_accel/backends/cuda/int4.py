@@ -67,6 +67,7 @@ class Int4Matmul(LowPrecisionMatmul):
         return None if dtype in (torch.float16, torch.bfloat16) else f"{dtype} is not a 16-bit type"
 
     def load(self, weight: torch.Tensor) -> None:
+        self._arrivals.zero_()  # Memory that sleep discarded comes back with any contents.
         for index, rows in enumerate(weight.detach().split(_TILES_AT_ONCE * _TILE)):
             rows = functional.pad(rows, (0, -rows.shape[1] % _STEP, 0, -len(rows) % _TILE))
             codes, scales = round_weight(rows, 4, kernel.GROUP)
