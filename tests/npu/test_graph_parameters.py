@@ -71,8 +71,12 @@ def test_a_larger_graph_gets_a_larger_workspace(backend):
     small, large = (
         AttentionGraph(backend.new_graph_parameters(), [(layer, 0)], n, 4) for n in (1, 6)
     )
-    large.replay([MAX_LEN] * 6)()
-    small.replay([MAX_LEN])()
+    (small_site,), (large_site,) = (graph.parameters._sites[0] for graph in (small, large))
+    assert large_site.workspace.nbytes >= large_site.call.new_workspace().nbytes
+    assert large_site.workspace.nbytes > small_site.workspace.nbytes
+    check_large, check_small = large.replay([MAX_LEN] * 6), small.replay([MAX_LEN])
+    check_large()
+    check_small()
 
 
 @pytest.mark.parametrize("wrong", [lengths(1, [5]), lengths(4, [5, 5, 5])])
