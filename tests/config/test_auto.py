@@ -101,7 +101,7 @@ def test_the_ceiling_fits_the_token_budget(build, llama, eagle, flags, ceiling):
 )
 def test_the_drafter_is_kept_in_sleep(build, qwen, given, kept):
     named = ["--sleep-preserve-parameter-names", *given] if given else []
-    built = build(qwen, "--enable-sleep-mode", *named)
+    built = build(qwen, "--enable-sleep-mode", "--max-num-seqs=64", *named)
     assert built.facts.get("kept_in_sleep") == kept, built.error
 
 

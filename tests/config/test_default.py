@@ -8,15 +8,11 @@ from hypothesis import strategies as st
 
 from tests.config import posed_gpu
 from tests.config.checkpoints import LFS_POINTER, QWEN_9B, QWEN_9B_TENSORS, cached_repository, write
-from vllm_accel.config.capacity import (
-    GIB,
-    LEAST_SHARE_WITH_ONE_DRAFT,
-    MIB,
-    SATURATING_REQUESTS,
-    Capacity,
-)
+from vllm_accel.config.capacity import GIB, MIB, Capacity
 
 RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+# With these, the 9B has room to draft by default.
+FEW_REQUESTS = "--max-num-seqs=64"
 SETTINGS = [
     *(f"--max-num-batched-tokens={n} --max-num-seqs=1" for n in (1, 2, 3, 6, 7)),
     *(f"--max-model-len={n}" for n in (1, 2, 3, 7, -1)),
@@ -62,6 +58,7 @@ SETTINGS = [
 
 
 def check_default_takes_nothing(build, model, flags):
+    flags = [FEW_REQUESTS, *flags]
     default = build(model, *flags, env=RANK)
     plain = build(model, *flags, env=RANK, method="none")
     if plain.error is None:
@@ -88,11 +85,10 @@ def test_each_flag_that_builds_with_none_builds_without(build, posed, qwen):
     ("flags", "ceiling", "said"),
     [
         (["--max-num-seqs=64"], 5, "7 recurrent states of 49 MiB in place of 2"),
-        ([], 3, "5 recurrent states"),
-        (["--no-enable-prefix-caching"], 4, "5 recurrent states of 49 MiB in place of 1"),
-        (["--gpu-memory-utilization=0.8"], 2, "about 170 requests"),
-        (["--gpu-memory-utilization=0.65"], 1, "3 recurrent states"),
-        (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 2, "about 64 requests"),
+        (["--max-num-seqs=256"], 2, "4 recurrent states"),
+        (["--max-num-seqs=256", "--no-enable-prefix-caching"], 3, "of 49 MiB in place of 1"),
+        (["--max-num-seqs=256", "--gpu-memory-utilization=0.8"], 1, "against 256"),
+        (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 4, "about 50 requests"),
         (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "ceiling 4"),
     ],
 )
@@ -110,7 +106,7 @@ def test_the_ceiling_follows_the_memory_and_is_announced(build, qwen, flags, cei
         (["--distributed-executor-backend=external_launcher"], "with an external launcher"),
         (["--max-num-batched-tokens=2", "--max-num-seqs=1"], "so low a --max-num-batched-tokens"),
         (["--kv-cache-memory-bytes=1200M"], "might not fit"),
-        (["--gpu-memory-utilization=0.5"], "with even one draft"),
+        ([], "with even one draft"),
     ],
 )
 def test_the_default_stays_off_and_says_why(build, qwen, flags, reason):
@@ -119,7 +115,7 @@ def test_the_default_stays_off_and_says_why(build, qwen, flags, reason):
 
 
 def test_none_turns_it_off(build, qwen):
-    assert build(qwen, method="none").depths == [0]
+    assert build(qwen, FEW_REQUESTS, method="none").depths == [0]
 
 
 def test_auto_on_little_memory_keeps_one_draft(build, qwen):
@@ -132,14 +128,14 @@ def test_without_the_tensors_there_is_no_default(build, tmp_path, pointer):
     write(tmp_path, QWEN_9B, {"lm_head.weight": (1,)})
     if pointer:
         (tmp_path / "model.safetensors").write_text(LFS_POINTER)
-    built = build(tmp_path, "--load-format=dummy")
+    built = build(tmp_path, FEW_REQUESTS, "--load-format=dummy")
     assert (built.error, built.method) == (None, None)
 
 
 def test_a_sharded_checkpoint_in_the_hubs_cache_gets_the_default_offline(build, tmp_path):
     folder = write(cached_repository(tmp_path, "a/sharded"), QWEN_9B, QWEN_9B_TENSORS)
     (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
-    built = build("a/sharded", env={"HF_HUB_CACHE": str(tmp_path)})
+    built = build("a/sharded", FEW_REQUESTS, env={"HF_HUB_CACHE": str(tmp_path)})
     assert built.method == "mtp", built.error or built.log
 
 
@@ -148,20 +144,20 @@ def test_a_sharded_checkpoint_in_the_hubs_cache_gets_the_default_offline(build, 
 )
 def test_the_estimate_is_near_what_a_full_server_held(build, qwen, cache, ceiling, served):
     """`served` is the mean requests in a step of the 9B on an H200, with this many GiB of cache."""
-    built = build(qwen, f"--kv-cache-memory-bytes={int(cache * GIB)}", method="auto")
+    # The log gives the estimate only for the ceiling that it chose, and fewer requests raise that.
+    flags = [f"--kv-cache-memory-bytes={int(cache * GIB)}", "--max-num-seqs=200"]
+    built = build(qwen, *flags, method="auto")
+    assert built.depths[-1] == max(ceiling, 1)
     estimates = re.search(r"about (\d+) requests .* against (\d+)", built.log)
     assert int(estimates[1 if ceiling else 2]) == pytest.approx(served, rel=0.1)
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 200), st.integers(1, 200), st.integers(1, 2048), st.integers(8, 2**18))
-def test_a_ceiling_keeps_the_requests_that_throughput_needs(cache, state, seqs, length):
+def test_the_ceiling_is_the_deepest_that_keeps_three_quarters(cache, state, seqs, length):
     capacity = Capacity(cache * GIB, GIB, state * MIB, 2, 2**15, 1.125, seqs, length)
-    ceiling, wanted = capacity.ceiling(5), min(capacity.requests(0), SATURATING_REQUESTS)
+    ceiling, wanted = capacity.ceiling(5), 0.75 * capacity.requests(0)
     if ceiling:
-        assert capacity.requests(ceiling, length) >= 1
-        assert capacity.requests(ceiling) >= wanted * (
-            1 if ceiling > 1 else LEAST_SHARE_WITH_ONE_DRAFT
-        )
+        assert capacity.requests(ceiling, length) >= 1 and capacity.requests(ceiling) >= wanted
     if ceiling < 5 and capacity.requests(ceiling + 1, length):
         assert capacity.requests(ceiling + 1) < wanted

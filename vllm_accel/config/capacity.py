@@ -14,12 +14,8 @@ from vllm.platforms import current_platform
 from vllm_accel.config.weights import Weights
 
 MIB, GIB = 2**20, 2**30
-# With this many requests, drafts make up for any more that would fit without them. A full
-# Qwen3.5-9B server on an H200 was as fast with 165 that drafted as with 490 that did not.
-SATURATING_REQUESTS = 160
-# One draft makes up for some of the requests that it displaces. With 55% of them left, and 80% of
-# the drafts accepted, a full Qwen3.5-9B server on an H200 lost 5% of its throughput.
-LEAST_SHARE_WITH_ONE_DRAFT = 0.75
+# Of the requests that would run at once with no speculation. The others wait for their first token.
+LEAST_SHARE_OF_REQUESTS = 0.75
 # Short contexts are the worst case: the states are then most of what a request holds.
 TYPICAL_TOKENS = 1024
 # Activations and graphs, and what speculation's wider graphs and the lean drafter add.
@@ -47,13 +43,15 @@ class Capacity:
         return max(0, min(int(fit), self.max_num_seqs))
 
     def ceiling(self, most: int) -> int:
-        """The deepest that keeps a loaded server's throughput, or 0 if none does."""
-        wanted = min(self.requests(0), SATURATING_REQUESTS)
-        # vLLM does not start unless a request of the greatest length fits.
-        possible = [k for k in range(1, most + 1) if self.requests(k, self.max_model_len)]
-        if enough := [k for k in possible if self.requests(k) >= wanted]:
-            return enough[-1]
-        return 1 if possible and self.requests(1) >= LEAST_SHARE_WITH_ONE_DRAFT * wanted else 0
+        """The deepest that leaves room for enough requests, or 0 if none does."""
+        fitting = (
+            ceiling
+            for ceiling in range(1, most + 1)
+            if self.requests(ceiling) >= LEAST_SHARE_OF_REQUESTS * self.requests(0)
+            # vLLM does not start unless a request of the greatest length fits.
+            and self.requests(ceiling, self.max_model_len)
+        )
+        return max(fitting, default=0)
 
     def describe(self, ceiling: int) -> str:
         return (
