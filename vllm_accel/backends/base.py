@@ -125,6 +125,10 @@ class DeviceBackend(ABC):
     def check_reload(self, config: "VllmConfig") -> None:  # noqa: B027
         """Raise if this model's weights cannot be replaced in place."""
 
+    def needs_host_lengths(self, config: "VllmConfig") -> bool:
+        """`capabilities.host_lengths`, unless no attention of this engine reads them there."""
+        return self.capabilities.host_lengths
+
     def new_profiler(self, config: "ProfilerConfig") -> "WorkerProfiler":
         """Needed only where the device is not `known_to_vllm`."""
         raise NotImplementedError

@@ -356,7 +356,7 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
         causal: bool | Mapping[int, bool] = True,
         dcp_local_seq_lens: torch.Tensor | None = None,
     ) -> dict[str, Any] | None:
-        if self.context.backend.capabilities.host_lengths:
+        if self.context.backend.needs_host_lengths(self.vllm_config):
             # vLLM adds the step to this, but does not subtract the rejected tokens.
             first = max(step, 1)
             seq_lens_cpu_upper_bound = torch.from_numpy(
