@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 
 from vllm_accel.bench import device
-from vllm_accel.bench.results import DeviceInfo
+from vllm_accel.bench.results import DeviceInfo, HostSpeed
 from vllm_accel.cli.main import main
 
 
@@ -36,6 +36,9 @@ class FakeDevice:
         used = sum(5 + 0.5 * ("accel" in name) for name, pids in engines if is_running(pids[1]))
         return int((100 - used) * 2**30)
 
+    def host_speed(self):
+        return HostSpeed(python_loop_ms=40, launch_us=3.5)
+
     def release(self):
         pass
 
@@ -48,7 +51,9 @@ def score_replies(model, device, replies):
 if __name__ == "__main__":
     device.Device = FakeDevice
     sys.modules["vllm_accel.bench.reference"] = SimpleNamespace(score_replies=score_replies)
-    sys.modules["vllm_accel.bench.drafts"] = SimpleNamespace(write_random_drafter=lambda *_: None)
+    sys.modules["vllm_accel.bench.random_weights"] = SimpleNamespace(
+        write_random_drafter=lambda *_: None
+    )
     if not os.getenv("FAKE_PLOT"):  # Importing matplotlib takes longer than the rest of a run.
         sys.modules["vllm_accel.bench.plot"] = SimpleNamespace(draw=lambda *_: None)
     sys.exit(main(["bench", "--device=cuda", *sys.argv[1:]]))

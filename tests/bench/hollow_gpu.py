@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import random
-import shutil
 import tempfile
 from itertools import chain
 from pathlib import Path
@@ -39,6 +38,7 @@ if OURS := os.environ["VLLM_PLUGINS"] == "accel":
 
 from vllm import EngineArgs, LLMEngine, SamplingParams  # noqa: E402
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator  # noqa: E402
+from vllm.model_executor.models import registry  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 from vllm.v1.core.single_type_kv_cache_manager import (  # noqa: E402
     FullAttentionManager,
@@ -48,9 +48,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec  # noqa: E402
 from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase  # noqa: E402
 
-from vllm_accel.bench.driver import Driver  # noqa: E402
 from vllm_accel.bench.plan import plan_sides  # noqa: E402
-from vllm_accel.bench.rounds import steady_rounds, summarise  # noqa: E402
+from vllm_accel.bench.suites import read_config  # noqa: E402
 from vllm_accel.cli.bench import add_arguments  # noqa: E402
 
 
@@ -150,10 +149,13 @@ def serve(engine, turn, load):
 def main(scratch):
     options = argparse.ArgumentParser()
     add_arguments(options)
-    sides, drafters = plan_sides(options.parse_args(), "cuda", scratch)
-    for folder, shape in drafters.items():
-        shutil.copytree(shape, folder)
+    sides, checkpoints = plan_sides(options.parse_args(), "cuda", scratch)
+    for folder, (source, widened) in checkpoints.items():
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(widened or read_config(source)))
         (folder / "unread.bin").touch()  # a drafter with no weight files is refused
+    # vLLM would start a process, and import itself again, for each architecture.
+    registry._run_in_subprocess = lambda inspect: inspect()
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     for side in sides:
         if (side.role == "ours") != OURS:
@@ -163,26 +165,17 @@ def main(scratch):
         arguments, cells = EngineArgs.from_cli_args(parser.parse_args(flags)), []
         if OURS or not side.suite.synthetic:
             config = arguments.create_engine_config()
-        elif traffic := side.suite.traffic:
-            engine = LLMEngine.from_engine_args(arguments)
+        else:
+            engine, traffic = LLMEngine.from_engine_args(arguments), side.suite.traffic
             config = engine.vllm_config
             cells = [serve(engine, traffic.turn(case, 0), case.load) for case in traffic.cases]
-        else:
-            driver = Driver(arguments)
-            config = driver._engine.vllm_config
-            for load in side.suite.loads:
-                passes = [driver.run(load, turn, side.suite.tokens, 0)[0] for turn in "ab"]
-                turns = [steady_rounds(steps, load) for steps in passes]
-                cell = summarise(turns, load, side.acceptance).model_dump()
-                # Preemption would end the steady rounds before their pass.
-                cell["held"] = all(steps[-1].requests == load for steps in passes)
-                cells.append(cell)
         graphs = config.compilation_config
         found = {
             "side": side.label,
             "depth": config.num_speculative_tokens,
             "decode_graphs": graphs.decode_cudagraph_capture_request_sizes,
             "graph_tokens": graphs.max_cudagraph_capture_size,
+            "quantization": config.model_config.quantization,
             "cells": cells,
         }
         print("RESULT", json.dumps(found), flush=True)

@@ -1,6 +1,7 @@
 """From options to engines, as `--dry-run` prints them."""
 
 import json
+import re
 import shlex
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from vllm_accel.bench.memory import GIB
-from vllm_accel.bench.suites import DATA, read_shape
+from vllm_accel.bench.suites import DATA, DEFAULT_LOADS, read_shape
 from vllm_accel.cli.main import main
 
 
@@ -28,7 +29,9 @@ def plan(capsys):
 
 
 def test_rivals_differ_only_in_the_plugin_and_graph_limits(plan):
-    sides = plan("llama-8b", "qwen3.5-9b", "--loads=1,12,96", "--memory=139", "--steady")
+    sides = plan(
+        "llama-8b", "qwen3.5-9b", "--loads=1,12,96", "--memory=139", "--add=ours-k?,*-default"
+    )
     for suite, depth in [("llama-8b", 5), ("qwen3.5-9b", 7)]:
         ours, stock = sides[f"{suite}/ours-k{depth}"], sides[f"{suite}/stock-k{depth}"]
         limits = json.loads(stock.pop("--compilation-config"))
@@ -39,14 +42,18 @@ def test_rivals_differ_only_in_the_plugin_and_graph_limits(plan):
         assert ("draft_lm_head_quantization" in ours["spec"]) == (suite == "qwen3.5-9b")
         assert ("draft_load_config" in ours["spec"]) == (suite == "llama-8b")
     default = sides["qwen3.5-9b/stock-default"]
-    assert "--compilation-config" not in default
+    assert "decode_cudagraph" not in default["--compilation-config"]
+    replay = sides["qwen3.5-9b/stock-k3-replayssm"]
+    assert replay == sides["qwen3.5-9b/stock-k3"] | {"--use-replayssm": ""}
+    assert sum("replayssm" in label for label in sides) == 1
     assert "use_local_argmax_reduction" not in default["spec"]
 
 
 def test_options_can_be_limited_to_a_suite(plan):
     sides = plan(
         *("llama-1b", "qwen3.5-9b", "--depths=2,4", "--depths=qwen3.5-9b=1"),
-        *("--skip=*-plain,ours-auto,llama-1b/stock-*", "--engine-args=--seed=4", "--steady"),
+        *("--skip=*-plain,ours-auto,llama-1b/stock-*,*-replayssm", "--engine-args=--seed=4"),
+        "--add=ours-k?,stock-default",
         *("--engine-args", "qwen3.5-9b=--gdn-prefill-backend triton"),
         '--draft-options={"draft_lm_head_quantization": null}',
     )
@@ -113,6 +120,26 @@ def test_a_new_side_differs_from_its_base_only_as_told(plan):
     assert new == base
 
 
+def test_both_sides_of_an_fp8_or_expert_shape_get_the_same_random_weights(plan):
+    suites = ["llama-8b", "llama-8b-fp8", "qwen3-30b-a3b-fp8", "qwen3.5-35b-a3b-fp8"]
+    sides = plan(*suites, "--sides=stock-k3,ours-auto")
+    assert len(sides) == 8
+    for label, flags in sides.items():
+        assert ("--worker-extension-cls" in flags) == ("fp8" in label)
+        assert ("--quantization" in flags) == label.startswith("llama-8b-fp8/")
+        assert ("model" in flags["spec"]) == ("qwen3.5" not in label)
+
+
+def test_help_shows_the_first_flags_and_help_all_the_rest(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--help"])
+    short = capsys.readouterr().out
+    assert main(["bench", "--help-all"]) == 0
+    whole = capsys.readouterr().out
+    assert "--drafter" in short and "--tie-margin" not in short and "--tie-margin" in whole
+    assert all(name in re.sub(r"-\n +", "-", short) for name in DEFAULT_LOADS)
+
+
 def test_npu_has_no_stock_and_no_fp8(plan, tiny):
     sides = plan(f"--model={tiny}", "--method=mtp", "--depths=2", "--add=*-k2", device="npu")
     assert set(sides) == {"pair/ours-plain", "pair/ours-k2", "pair/ours-auto"}
@@ -140,7 +167,6 @@ def test_a_head_is_known_by_its_weights_as_under_auto(plan, tiny, weight, flags,
         ("llama-70b", "no such suite"),
         ("llama-1b --sides=ours-k4", "ours-k4 matches no side"),
         ("llama-1b --skip=*", "leaves no side"),
-        ("llama-1b --loads=1 --swing=*", "two loads"),
         ("llama-1b --engine-args=--disable-log-stats", "Remove --disable-log-stats"),
         ("llama-1b --depths=8", "--acceptance"),
         ("llama-1b --loads=llama-8b=1", "llama-8b= names no suite"),
@@ -149,10 +175,10 @@ def test_a_head_is_known_by_its_weights_as_under_auto(plan, tiny, weight, flags,
         ("--model={tiny}/missing", "no readable config.json"),
         ("--model={tiny} --drafter={data}/llama-1b-eagle3", "hidden size 2048"),
         ("--model={tiny} --drafter={tiny}", "holds no EAGLE"),
-        ("--model={tiny} --method=mtp --loads=64 --steady", "needs as many prompts"),
+        ("widened --model={tiny} --method=mtp", "takes an EAGLE drafter"),
+        ("widened --model={data}/qwen3-8b --method=none", "cannot be widened"),
         ("llama-1b --workloads=json", "needs a tokenizer"),
         ("llama-1b --workloads=history", "--history-tokens"),
-        ("llama-1b --workloads=mixed --seconds=1", "Run them apart"),
         ("--model={tiny} --method=none --drafter={tiny}", "means no drafter"),
         ("llama-1b --new-side ours-k3 ours-k5 {{}}", "a name that no side has"),
         ("llama-1b --new-side ../x ours-k5 {{}}", "a name that no side has"),
@@ -167,7 +193,7 @@ def test_bad_request_gets_one_message(capsys, tiny, arguments, message):
 
 @pytest.mark.parametrize(
     "option",
-    ["--loads=0", "--depths=3,", "--seconds=nan", "--acceptance=.2,.5", "--draft-options=1"]
+    ["--loads=0", "--depths=3,", "--timeout=nan", "--acceptance=.2,.5", "--draft-options=1"]
     + ["--workloads=fast", "--workloads=json@0", "--json-share=2"],
 )
 def test_bad_value_is_refused(capsys, option):
@@ -182,3 +208,9 @@ def test_bad_value_is_refused(capsys, option):
 def test_weights_are_those_of_the_published_model(name, billions):
     shape = read_shape(str(DATA / name))
     assert shape.weight_bytes == pytest.approx(2e9 * billions, abs=GIB / 20)
+
+
+def test_fp8_weights_take_a_byte_each():
+    """Qwen3-30B-A3B has 30.5 billion, of which the embedding and LM head keep 16 bits."""
+    shape = read_shape(str(DATA / "qwen3-30b-a3b-fp8"))
+    assert shape.weight_bytes == pytest.approx(30.53e9 + 2 * 151936 * 2048, abs=GIB / 20)

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_accel.bench.pair_engine import batches
 from vllm_accel.bench.prompts import Prompt, interleave, read_prompts, spread
 from vllm_accel.errors import AccelError
 
@@ -27,7 +26,7 @@ def test_text_lines_may_look_like_json(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [b"{", b"[1]", b'{"turns": []}', b'{"turns": "a"}', b'{"prompt": " "}', b"\xff", b"text"]
-    + [b'{"prompt": "\\ud800"}'],
+    + [b'{"prompt": "\\ud800"}', pytest.param(b"[" * 200_000, id="nested")],
 )
 def test_broken_line_is_named(tmp_path, line):
     with pytest.raises(AccelError, match="line 3: "):
@@ -49,12 +48,9 @@ def test_empty_or_missing_file(tmp_path):
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=50), st.integers(1, 60))
-def test_choice_is_even_and_each_prompt_is_sent_once(categories, count):
+def test_choice_is_even(categories, count):
     prompts = [Prompt("text", category, line) for line, category in enumerate(categories)]
     chosen = spread(prompts, count)
     assert len(set(chosen)) == min(count, len(prompts))
     taken, there = Counter(p.category for p in chosen), Counter(categories)
     assert all(taken[c] >= min(there[c], max(taken.values()) - 1) for c in there)
-    turns = batches(chosen, 1)
-    assert sorted(p for turn in turns for p in turn) == sorted(chosen)
-    assert all(len({p.category for p in turn}) == 1 for turn in turns)

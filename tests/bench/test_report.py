@@ -66,7 +66,14 @@ def test_each_side_is_held_against_the_best_of_stock_with_its_checkpoints():
     assert (base["ours-k3"], base["ours-auto-bare"]) == ("1.500 stock-k3", "0.800 ours-auto")
 
 
-def test_a_file_of_format_1_opens_whole(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("version", "shown"),
+    [
+        (1, ["2.000 stock-k3", "Swinging load", "Acceptance in", "Round ms"]),
+        (2, ["1.272 stock-k3", "logprobs are off", "Valid JSON", "Prompts repeat"]),
+    ],
+)
+def test_a_file_of_an_older_format_opens_whole(tmp_path, capsys, version, shown):
     def holds(new, old):
         if isinstance(old, dict):
             return all(holds(new[key], value) for key, value in old.items())
@@ -74,13 +81,13 @@ def test_a_file_of_format_1_opens_whole(tmp_path, capsys):
             return len(new) == len(old) and all(map(holds, new, old))
         return new == old
 
-    path = Path(__file__).parent / "data" / "results-1.json"
+    path = Path(__file__).parent / "data" / f"results-{version}.json"
     assert main(["bench", "--report", str(path), "-o", str(tmp_path)]) == 0
     old, new = (json.loads(p.read_text()) for p in (path, tmp_path / "results.json"))
-    assert (old["version"], new["version"]) == (1, 2) and holds(new["runs"], old["runs"])
+    assert (old["version"], new["version"]) == (version, 3) and holds(new["runs"], old["runs"])
     assert read_runs([path]) == read_runs([tmp_path / "results.json"])
     text = capsys.readouterr().out
-    assert all(words in text for words in ("2.000 stock-k3", "Swinging load", "Acceptance in"))
+    assert all(words in text for words in shown)
 
 
 def test_merged_runs_keep_their_own_ratios(tmp_path, capsys):
@@ -99,7 +106,7 @@ def test_merged_runs_keep_their_own_ratios(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"version": 3}', "format version 3"), ("{", "damaged"), ("[]", "damaged")]
+    [('{"version": 4}', "format version 4"), ("{", "damaged"), ("[]", "damaged")]
     + [('{"version": 1, "runs": [{}]}', "damaged")],
 )
 def test_foreign_file_is_refused(tmp_path, capsys, text, message):

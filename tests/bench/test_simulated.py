@@ -1,7 +1,9 @@
 """The fp32 check, and real runs on a simulated NPU, with a tiny model."""
 
+import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,9 +12,19 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from vllm_accel.bench.drafts import write_random_drafter
+from tests.bench.conftest import TINY
+from vllm_accel.bench.random_weights import write_random_drafter
 from vllm_accel.bench.reference import FAR, adjust, score_replies, worst_gap
 from vllm_accel.bench.results import Reply, read_runs
+
+EXPERTS = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "head_dim": 64,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+}
 
 
 @pytest.fixture
@@ -110,6 +122,7 @@ def simulate(tmp_path, *options):
     )
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     (run,) = read_runs([tmp_path / "out" / "results.json"])
+    assert run.host.python_loop_ms > 0 and run.host.launch_us > 0
     assert run.device.simulated and "simulated" in run.device.name
     assert done.stdout.count("SIMULATED") == len(run.suites) and "stock" not in done.stdout
     speeds = [line for line in done.stderr.splitlines() if "tokens/s" in line]
@@ -120,11 +133,22 @@ def simulate(tmp_path, *options):
 @pytest.mark.extended
 def test_serving_traffic_runs_and_says_that_it_is_simulated(tmp_path, tiny, model):
     write_random_drafter(tiny.with_name("tiny-eagle3"), tmp_path / "head")
+    experts = shutil.copytree(tiny.with_name("tiny-eagle3"), tmp_path / "moe-eagle3").with_name(
+        "moe"
+    )
+    experts.mkdir()
+    (experts / "config.json").write_text(json.dumps(TINY | EXPERTS))
     run = simulate(
         tmp_path,
-        *("pair", tiny, f"--model={tiny}", f"--drafter={tmp_path / 'head'}", "--prompt-count=12"),
-        *("--sides=pair/ours-k2,tiny/ours-auto", "--requests=6", "--tokens=6"),
-        *("--workloads=pair=sampled@1,mixed@2", "--workloads=tiny=mixed@2,history@1"),
+        *(
+            "pair",
+            experts,
+            f"--model={tiny}",
+            f"--drafter={tmp_path / 'head'}",
+            "--prompt-count=12",
+        ),
+        *("--sides=pair/ours-k2,moe/ours-auto", "--requests=6", "--tokens=6"),
+        *("--workloads=pair=sampled@1,mixed@2", "--workloads=moe=mixed@2,history@1,steady@1"),
         *("--prompt-tokens=8", "--history-tokens=260"),
     )
     (real,), (shape,) = (suite.sides for suite in run.suites)
@@ -133,14 +157,5 @@ def test_serving_traffic_runs_and_says_that_it_is_simulated(tmp_path, tiny, mode
     assert real.cell(1, "sampled").fast_path_share > 0.9
     for cell in shape.cells:
         assert cell.tokens == 12 * cell.requests and cell.mean_round_ms and cell.tpot_p99_ms
-    assert len(shape.cells) == 2 and shape.logged_graph_gib is not None
-
-
-@pytest.mark.extended
-def test_steady_rounds_have_the_imposed_acceptance(tmp_path, tiny):
-    options = ("--sides=ours-auto", "--loads=1,2", "--tokens=20", "--seconds=0.1")
-    (side,) = simulate(tmp_path, tiny, *options).suites[0].sides
-    for cell in side.cells:
-        imposed = sum([1, 1.8, 2.3][depth] * count for depth, count in cell.depths.items())
-        assert cell.acceptance == pytest.approx(imposed / cell.rounds, abs=0.6)
-        assert cell.round_share > 0.5
+    assert len(shape.cells) == 3 and shape.logged_graph_gib is not None
+    assert "RescalingLoader" in (tmp_path / "out" / "logs" / shape.log).read_text()

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-SOCKET_VARIABLE = "VLLM_ACCEL_BENCH_SOCKET"
+SOCKET_VARIABLE = "ACCEL_BENCH_SOCKET"
 
 
 @contextmanager

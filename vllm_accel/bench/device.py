@@ -2,10 +2,12 @@
 
 import gc
 import time
+import timeit
+from collections.abc import Callable
 from typing import Any
 
 from vllm_accel.bench.memory import GIB
-from vllm_accel.bench.results import DeviceInfo
+from vllm_accel.bench.results import DeviceInfo, HostSpeed
 from vllm_accel.errors import AccelError
 
 
@@ -38,6 +40,19 @@ class Device:
                 break
             time.sleep(0.15)
         return free
+
+    def host_speed(self) -> HostSpeed:
+        """Stock waits for its host more than we do, so a slow host widens every ratio."""
+        import torch
+
+        def best_seconds(work: Callable[[], object], calls: int) -> float:
+            return min(timeit.repeat(work, number=calls, repeat=5)) / calls
+
+        tensor = torch.zeros(1, device=self.info.kind)
+        return HostSpeed(
+            python_loop_ms=1e3 * best_seconds(lambda: sum(i * i for i in range(1_000_000)), 1),
+            launch_us=1e6 * best_seconds(tensor.neg_, 500),
+        )
 
     def release(self) -> None:
         """Give back what this process has cached."""

@@ -1,4 +1,4 @@
-"""Estimates an engine's device memory from `config.json`, for 16-bit weights and cache."""
+"""Estimates an engine's device memory from `config.json`, for a 16-bit cache."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -17,12 +17,15 @@ class Shape:
     """A target's dimensions. A drafter's layers are taken to be like its attention layers."""
 
     hidden: int
+    # With experts, the width of those that one token takes.
     mlp: int
     vocab: int
     attention_layers: int
     kv_width: int
     max_positions: int
     weight_bytes: int
+    has_experts: bool
+    is_fp8: bool
     # Gated DeltaNet layers, with the elements of their two states.
     recurrent_layers: int = 0
     conv_width: int = 0
@@ -31,8 +34,10 @@ class Shape:
     drafter_layers: int = 1
 
     @classmethod
-    def of(cls, config: Config) -> "Shape":
+    def of(cls, config: Config, to_fp8: bool = False) -> "Shape":
+        """`to_fp8` says that vLLM quantises the weights as it loads them."""
         c = config.get("text_config", config)
+        is_fp8 = to_fp8 or (config.get("quantization_config") or {}).get("quant_method") == "fp8"
         hidden, layers, heads = c["hidden_size"], c["num_hidden_layers"], c["num_attention_heads"]
         head_dim = c.get("head_dim") or hidden // heads
         kv_width = (c.get("num_key_value_heads") or heads) * head_dim
@@ -56,15 +61,17 @@ class Shape:
         projections = 3 if c.get("attn_output_gate") else 2
         widths += attention_layers * (projections * heads * head_dim + 2 * kv_width)
         widths += layers * 3 * mlp * (experts or 1)
-        widths += c["vocab_size"] * (1 if c.get("tie_word_embeddings") else 2)
+        tables = c["vocab_size"] * (1 if c.get("tie_word_embeddings") else 2)
         return cls(
             hidden=hidden,
-            mlp=mlp,
+            mlp=mlp * (c.get("num_experts_per_tok") or 1),
             vocab=c["vocab_size"],
             attention_layers=attention_layers,
             kv_width=kv_width,
             max_positions=c.get("max_position_embeddings", 2**20),
-            weight_bytes=widths * hidden * _ELEMENT,
+            weight_bytes=hidden * (widths * (1 if is_fp8 else _ELEMENT) + tables * _ELEMENT),
+            has_experts=bool(experts),
+            is_fp8=is_fp8,
             **recurrent,
         )
 
@@ -94,7 +101,7 @@ class Shape:
         temporary = 2 * lm_head if depth else 0
         activations = 4 * step_tokens * self.mlp * _ELEMENT
         logits = 3 * requests * (depth + 1) * self.vocab * 4
-        context_and_graphs = 5 * GIB // 4 + self.weight_bytes // 16
+        context_and_graphs = 5 * GIB // 4 + min(self.weight_bytes // 16, GIB)
         working = activations + logits + context_and_graphs
         return self.weight_bytes + drafter + max(cache_bytes, temporary) + working
 

@@ -8,23 +8,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from vllm_accel.bench import suites
-from vllm_accel.bench.memory import GIB, Shape
+from vllm_accel.bench.memory import GIB, Config, Shape
 from vllm_accel.bench.prompts import Prompt, interleave, read_prompts, spread
 from vllm_accel.bench.server_engine import server_command
-from vllm_accel.bench.shape_engine import driver_command
 from vllm_accel.bench.sides import Side, derive, sides_of
 from vllm_accel.bench.suites import (
     BLOCK_METHODS,
     DATA,
     DEFAULT_LOADS,
+    FP8_FROM,
     NO_DRAFTER,
     PAIR,
-    SERVING_LOADS,
+    WIDENED,
     Suite,
 )
 from vllm_accel.bench.traffic import Traffic
@@ -32,25 +32,31 @@ from vllm_accel.bench.workloads import HISTORY, Case, Mix
 from vllm_accel.errors import AccelError
 
 _DEPTHS = (3, 5, 7)
-_STEADY_PROMPTS = 60
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DRAFTER = "examples/smollm2-eagle"
+_TO_FP8 = "--quantization=fp8_per_tensor"
 _HOST_BYTES_AN_ENGINE = 6 * GIB
+
+
+class Checkpoint(NamedTuple):
+    """One that the run must write first: `source` widened, or else random in its shape."""
+
+    source: str
+    widened: Config | None = None
 
 
 def plan_sides(
     args: argparse.Namespace, device: str, scratch: Path
-) -> tuple[list[Side], dict[Path, Path]]:
-    """The chosen sides, and the random drafters that they load: each folder, with its shape."""
+) -> tuple[list[Side], dict[Path, Checkpoint]]:
+    """The chosen sides, and the folders in `scratch` that they load."""
     names = list(dict.fromkeys(args.suites or [PAIR]))
-    if PAIR not in names and (args.model or args.drafter or args.method or args.prompts):
-        raise AccelError("--model, --drafter, --method and --prompts need the suite `pair`.")
-    if is_steady(args) and (args.workloads or args.sampling):
+    if not {PAIR, WIDENED} & set(names) and any(
+        (args.model, args.drafter, args.method, args.prompts)
+    ):
         raise AccelError(
-            "--workloads and --sampling shape serving traffic, but --steady, --swing, --seconds "
-            "and --phase-seconds choose steady greedy decoding. Run them apart."
+            "--model, --drafter, --method and --prompts need the suite `pair` or `widened`."
         )
-    chosen = [_pair(args) if name == PAIR else _shape(args, name) for name in names]
+    chosen = [_pair(args, n) if n in (PAIR, WIDENED) else _shape(args, n) for n in names]
     labels = [suite.name for suite in chosen]
     if len(set(labels)) < len(labels):
         raise AccelError(f"Two suites share a name: {', '.join(labels)}. Rename a folder.")
@@ -59,20 +65,19 @@ def plan_sides(
             raise AccelError(f"{scope}= names no suite of this run. Choose {', '.join(labels)}.")
 
     sides: list[Side] = []
-    drafters = {}
+    checkpoints = {}
     for suite in chosen:
-        if suite.synthetic and suite.drafter and suite.method == "eagle3":
+        if suite.widened_from:
+            suite, widened = _widen(suite, scratch)
+            checkpoints |= widened
+        elif suite.synthetic and suite.drafter and suite.method == "eagle3":
             folder = scratch / Path(suite.drafter).name
-            drafters[folder] = Path(suite.drafter)
+            checkpoints[folder] = Checkpoint(suite.drafter)
             suite = replace(suite, drafter=str(folder))
         sides += sides_of(suite, device, args.draft_options)
     sides = _select(sides, args)
-    needed = {side.suite.drafter for side in sides if side.has_drafter}
-    return sides, {folder: shape for folder, shape in drafters.items() if str(folder) in needed}
-
-
-def is_steady(args: argparse.Namespace) -> bool:
-    return bool(args.steady or args.swing or args.seconds or args.phase_seconds)
+    needed = {s.suite.model for s in sides} | {s.suite.drafter for s in sides if s.has_drafter}
+    return sides, {folder: each for folder, each in checkpoints.items() if str(folder) in needed}
 
 
 def default_max_engines() -> int:
@@ -86,24 +91,21 @@ def describe(waves: Sequence[Sequence[Side]]) -> Iterator[str]:
         total = sum(side.memory_bytes for side in wave) / GIB
         yield f"Wave {number}: {len(wave)} engines, about {total:.1f} GiB"
         for side in wave:
-            driven = side.suite.synthetic and not side.suite.traffic
-            command = driver_command(side) if driven else server_command(side)
             plugins = "accel" if side.role == "ours" else "''"
             yield f"  {side.label}, about {side.memory_bytes / GIB:.1f} GiB"
-            yield f"    VLLM_PLUGINS={plugins} {shlex.join(command)}"
+            yield f"    VLLM_PLUGINS={plugins} {shlex.join(server_command(side))}"
     for suite in {side.suite.name: side.suite for wave in waves for side in wave}.values():
-        if traffic := suite.traffic:
-            for case in traffic.cases:
-                repeats = ", with repeated prompts" if traffic.repeats(case) else ""
-                yield f"{suite.name}: {case}, {traffic.size(case.load)} requests a turn{repeats}"
+        traffic = suite.traffic
+        for case in traffic.cases:
+            repeats = ", with repeated prompts" if traffic.repeats(case) else ""
+            yield f"{suite.name}: {case}, {traffic.size(case.load)} requests a turn{repeats}"
 
 
-def _pair(args: argparse.Namespace) -> Suite:
-    steady = is_steady(args)
+def _pair(args: argparse.Namespace, name: str) -> Suite:
     prompts = read_prompts(args.prompts or DATA / "prompts.jsonl")
-    if not args.prompts and not steady:
+    if not args.prompts:
         prompts += read_prompts(DATA / "edits-and-languages.jsonl")
-    prompts = spread(prompts, args.prompt_count or (_STEADY_PROMPTS if steady else len(prompts)))
+    prompts = spread(prompts, args.prompt_count or len(prompts))
     model = args.model or _MODEL
     shape = suites.read_shape(model)
     method, drafter = args.method, args.drafter
@@ -117,71 +119,80 @@ def _pair(args: argparse.Namespace) -> Suite:
             )
         drafter = drafter or _DRAFTER
         method = suites.pair_drafter(shape, drafter, method)
-    shape = _with_drafter(shape, method, drafter)
-    common = _common(args, PAIR, shape, prompts)
-    if steady and max(common["loads"]) > len(prompts):
-        raise AccelError(
-            f"A load of {max(common['loads'])} needs as many prompts, and there are "
-            f"{len(prompts)}. Lower it with --loads pair=N, or give more --prompts."
-        )
-    return Suite(PAIR, model, shape, method, drafter, prompts=tuple(prompts), **common)
+    suite = _suite(args, name, model, shape, method, drafter, prompts)
+    return replace(suite, widened_from=model) if name == WIDENED else suite
+
+
+def _widen(suite: Suite, scratch: Path) -> tuple[Suite, dict[Path, Checkpoint]]:
+    if suite.method not in ("eagle", NO_DRAFTER):
+        raise AccelError("The suite `widened` takes an EAGLE drafter, or --method none.")
+    model, drafter = scratch / "widened", scratch / "widened-eagle"
+    config = suites.widened_config(suite.model)
+    checkpoints = {model: Checkpoint(suite.model, config)}
+    if suite.drafter:
+        drafter_config = suites.widened_config(suite.drafter, is_drafter=True)
+        checkpoints[drafter] = Checkpoint(suite.drafter, drafter_config)
+        suite = replace(suite, drafter=str(drafter))
+    return replace(suite, model=str(model), shape=Shape.of(config)), checkpoints
 
 
 def _shape(args: argparse.Namespace, name: str) -> Suite:
     folder, method, drafter_folder = suites.find_shape(name)
-    name, drafter = Path(name).resolve().name, str(drafter_folder) if drafter_folder else None
-    shape = _with_drafter(suites.read_shape(str(folder)), method, drafter)
-    common = _common(args, name, shape)
-    if (depth := max(common["depths"])) > len(args.acceptance):
+    to_fp8 = name in FP8_FROM
+    shape = suites.read_shape(str(folder), to_fp8)
+    if name not in DEFAULT_LOADS:
+        name = Path(name).resolve().name
+    drafter = str(drafter_folder) if drafter_folder else None
+    suite = _suite(args, name, str(folder), shape, method, drafter, prompts=())
+    if (depth := max(suite.depths)) > len(args.acceptance):
         raise AccelError(f"k={depth} needs {depth} rates. Give them with --acceptance.")
-    return Suite(name, str(folder), shape, method, drafter, acceptance=args.acceptance, **common)
+    if to_fp8:
+        suite = replace(suite, engine_arguments=(_TO_FP8, *suite.engine_arguments))
+    return replace(suite, acceptance=args.acceptance)
 
 
-def _with_drafter(shape: Shape, method: str, drafter: str | None) -> Shape:
+def _suite(
+    args: argparse.Namespace,
+    name: str,
+    model: str,
+    shape: Shape,
+    method: str,
+    drafter: str | None,
+    prompts: Sequence[Prompt],
+) -> Suite:
     if drafter and method in BLOCK_METHODS:
         config = suites.read_config(drafter)
         layers = config.get("transformer_layer_config", config).get("num_hidden_layers", 1)
-        return replace(shape, drafter_layers=layers)
-    return shape
-
-
-def _common(
-    args: argparse.Namespace, name: str, shape: Shape, prompts: Sequence[Prompt] = ()
-) -> dict[str, Any]:
-    def pick(option: Sequence[tuple[str | None, Any]], default: Any) -> Any:
-        values = dict(option)
-        return values.get(name, values.get(None, default))
-
+        shape = replace(shape, drafter_layers=layers)
     extra = [word for scope, words in args.engine_args if scope in (None, name) for word in words]
     if "--disable-log-stats" in (word.replace("_", "-") for word in extra):
         raise AccelError("Drafts are counted by vLLM's statistics. Remove --disable-log-stats.")
-    steady = is_steady(args)
-    loads = pick(args.loads, (DEFAULT_LOADS if steady else SERVING_LOADS).get(name, (1, 8)))
-    traffic = None
-    if not steady:
-        cases = [
-            Case(workload, load)
-            for workload, only in pick(args.workloads, [("sampled", None)])
-            for load in ([only] if only else loads)
-        ]
-        traffic = _traffic(args, name, shape, prompts, tuple(dict.fromkeys(cases)))
-        loads = tuple(sorted({case.load for case in cases}))
-    return {
-        "loads": loads,
-        "depths": pick(args.depths, _DEPTHS),
-        "tokens": args.tokens,
-        "engine_arguments": tuple(extra),
-        "traffic": traffic,
-    }
+    return Suite(
+        name=name,
+        model=model,
+        shape=shape,
+        method=method,
+        drafter=drafter,
+        depths=_for_suite(name, args.depths, _DEPTHS),
+        traffic=_traffic(args, name, shape, prompts),
+        engine_arguments=tuple(extra),
+    )
+
+
+def _for_suite(name: str, option: Sequence[tuple[str | None, Any]], default: Any) -> Any:
+    values = dict(option)
+    return values.get(name, values.get(None, default))
 
 
 def _traffic(
-    args: argparse.Namespace,
-    name: str,
-    shape: Shape,
-    prompts: Sequence[Prompt],
-    cases: tuple[Case, ...],
+    args: argparse.Namespace, name: str, shape: Shape, prompts: Sequence[Prompt]
 ) -> Traffic:
+    loads = _for_suite(name, args.loads, DEFAULT_LOADS.get(name, (1, 8)))
+    cases = [
+        Case(workload, load)
+        for workload, only in _for_suite(name, args.workloads, [("sampled", None)])
+        for load in ([only] if only else loads)
+    ]
     workloads = {case.workload for case in cases}
     if (unfit := HISTORY if prompts else "json") in workloads:
         needs = "a shape" if prompts else "a tokenizer, which a shape lacks"
@@ -198,8 +209,8 @@ def _traffic(
         )
     return Traffic(
         mix=Mix(args.sampling, args.json_share, shape.vocab, has_tokenizer=bool(prompts)),
-        cases=cases,
-        turns=args.turns or 1,
+        cases=tuple(dict.fromkeys(cases)),
+        turns=args.turns,
         requests=args.requests,
         tokens=args.tokens,
         prompts=interleave(prompts),
@@ -239,10 +250,5 @@ def _select(sides: list[Side], args: argparse.Namespace) -> list[Side]:
     wanted = (wanted | new | matching(args.add)) - matching(args.skip)
     if not wanted:
         raise AccelError("--skip leaves no side to run. Skip fewer.")
-    able = {s.label for s in sides if s.suite.synthetic and len(s.suite.loads) > 1}
-    swinging = matching(args.swing) & wanted & able
-    if args.swing and not swinging:
-        raise AccelError("--swing needs a side that runs, of a shape with two loads or more.")
     brief = matching(args.brief)
-    chosen = [side for side in sides if side.label in wanted]
-    return [replace(s, swings=s.label in swinging, brief=s.label in brief) for s in chosen]
+    return [replace(side, brief=side.label in brief) for side in sides if side.label in wanted]

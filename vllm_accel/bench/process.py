@@ -5,8 +5,8 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -22,9 +22,8 @@ _NOT_A_CAUSE = re.compile(r"\bWARNING\b|torchcodec|EngineDeadError|core initiali
 class ProcessGroup:
     """A command with all its descendants. Their output goes to `log`."""
 
-    def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], log: Path, fds: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path) -> None:
+        self.paused_s = 0.0
         # The group's leader waits for our end of a pipe to close, which even SIGKILL does,
         # and then kills the group.
         self._guard = subprocess.Popen(
@@ -39,15 +38,30 @@ class ProcessGroup:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                pass_fds=fds,
                 process_group=self._guard.pid,
             )
 
     def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            self._signal(signal.SIGSTOP)
+            if self._guard.returncode is None:  # The leader must still see the pipe close.
+                with suppress(ProcessLookupError):
+                    os.kill(self._guard.pid, signal.SIGCONT)
+            yield
+        finally:
+            self.paused_s += time.monotonic() - began
+            self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
         # Until the leader is reaped, nobody else can get the group's id.
         if self._guard.returncode is None:
             with suppress(ProcessLookupError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
+                os.killpg(self._guard.pid, number)
 
     def wait(self) -> None:
         """After `kill`, wait until every process has let go of the device."""

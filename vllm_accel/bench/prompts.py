@@ -33,6 +33,8 @@ def read_prompts(path: Path) -> list[Prompt]:
                 prompts.append(_parse(line, number) if is_json else Prompt(line, "all", number))
         except UnicodeError as error:
             raise AccelError(f"{path}, line {number}: not UTF-8. Save it as UTF-8.") from error
+        except RecursionError as error:
+            raise AccelError(f"{path}, line {number}: nested too deeply. {_EXPECTED}") from error
         except ValueError as error:
             reason = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise AccelError(f"{path}, line {number}: {reason}. {_EXPECTED}") from error
@@ -51,7 +53,7 @@ def _parse(line: str, number: int) -> Prompt:
     raise ValueError("no text under `prompt` or first in `turns`")
 
 
-def by_category(prompts: Sequence[Prompt]) -> dict[str, list[Prompt]]:
+def _by_category(prompts: Sequence[Prompt]) -> dict[str, list[Prompt]]:
     groups: dict[str, list[Prompt]] = {}
     for prompt in prompts:
         groups.setdefault(prompt.category, []).append(prompt)
@@ -60,13 +62,13 @@ def by_category(prompts: Sequence[Prompt]) -> dict[str, list[Prompt]]:
 
 def spread(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     """At most `count` prompts, taken from each category in turn."""
-    rows = zip_longest(*by_category(prompts).values())
+    rows = zip_longest(*_by_category(prompts).values())
     return [prompt for row in rows for prompt in row if prompt is not None][:count]
 
 
 def interleave(prompts: Sequence[Prompt]) -> list[Prompt]:
     """Order the prompts so that every stretch holds the categories in the file's proportions."""
-    groups = by_category(prompts).values()
+    groups = _by_category(prompts).values()
     places = {
         prompt: (index + (offset + 0.5) / len(groups)) / len(group)
         for offset, group in enumerate(groups)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_accel.bench.plot import draw
 from vllm_accel.bench.results import Run, to_json
 from vllm_accel.bench.table import render
 
 
 def write_report(runs: Sequence[Run], folder: Path) -> None:
     write_results(runs, folder)
+    from vllm_accel.bench.plot import draw  # It takes seconds, so the figures are saved first.
+
     draw(runs, folder / "results.png")
 
 

@@ -11,8 +11,8 @@ from vllm_accel.bench.sides import Role, Variant
 from vllm_accel.bench.workloads import STEADY, Case
 from vllm_accel.errors import AccelError
 
-# Format 2 only added fields, and their defaults describe a file of format 1.
-VERSION = 2
+# Formats 2 and 3 only added fields, and their defaults describe an older file.
+VERSION = 3
 
 
 class Cell(BaseModel):
@@ -24,10 +24,11 @@ class Cell(BaseModel):
     # Tokens that a request got from a round, as counted.
     acceptance: float
     acceptance_by_category: dict[str, float] = {}
-    # `spread` is the range of the turns' speeds, relative to the cell's.
-    round_ms: float | None = None
     mean_round_ms: float | None = None
+    # The range of the turns' speeds, relative to the cell's.
     spread: float | None = None
+    # Only in formats 1 and 2, whose steady cells were timed round by round inside the engine.
+    round_ms: float | None = None
     rounds: int | None = None
     context: float | None = None
     # Steps by the number of drafts for each request.
@@ -37,7 +38,7 @@ class Cell(BaseModel):
     round_share: float | None = None
     fast_path_share: float | None = None
     fallbacks: dict[str, int] = {}
-    # Serving traffic only. The times are medians and 99th percentiles over the requests.
+    # The times are medians and 99th percentiles over the requests.
     requests: int | None = None
     tokens: int | None = None
     ttft_ms: float | None = None
@@ -52,7 +53,7 @@ class Cell(BaseModel):
 
 
 class Phase(BaseModel):
-    """A stretch of a swinging load. Prefills count."""
+    """A stretch of a swinging load, in formats 1 and 2. Prefills count."""
 
     load: int
     tokens_per_s: float = Field(gt=0)
@@ -121,13 +122,15 @@ class SuiteResult(BaseModel):
     model: str
     method: str
     loads: list[int]
-    # The cases of serving traffic. Empty for steady greedy decoding.
+    # Empty for the steady greedy decoding of formats 1 and 2.
     traffic: list[Case] = []
     # Overrides of the sampling settings, and a shape's mean prompt length.
     sampling: dict[str, Any] = {}
     prompt_tokens: int = 0
     # The imposed rates. Empty for real weights.
     acceptance: list[float] = []
+    # `model` ran in an 8B model's shape.
+    widened: bool = False
     prompts: int = 0
     tokens: int
     # Why the replies could not be checked.
@@ -146,6 +149,12 @@ class DeviceInfo(BaseModel):
     simulated: bool
 
 
+class HostSpeed(BaseModel):
+    # A million turns of a Python loop, and the launch of one small kernel from PyTorch.
+    python_loop_ms: float
+    launch_us: float
+
+
 class Run(BaseModel):
     """One command on one device. No ratio reaches across runs."""
 
@@ -153,6 +162,7 @@ class Run(BaseModel):
     command: list[str]
     device: DeviceInfo
     cores: int
+    host: HostSpeed | None = None
     versions: dict[str, str]
     tie_margin: float
     suites: list[SuiteResult]
@@ -169,7 +179,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         try:
             document = json.loads(path.read_bytes())
-            if document["version"] not in (1, VERSION):
+            if document["version"] not in range(1, VERSION + 1):
                 raise AccelError(
                     f"{path} has format version {document['version']}, and this vllm-accel reads "
                     f"up to {VERSION}. Render it with the release that wrote it."
@@ -177,7 +187,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
             found = [Run.model_validate(run) for run in document["runs"]]
         except OSError as error:
             raise AccelError(f"{path} cannot be read: {error.strerror}.") from error
-        except (KeyError, TypeError, ValueError, ValidationError) as error:
+        except (KeyError, RecursionError, TypeError, ValueError, ValidationError) as error:
             raise AccelError(
                 f"{path} is damaged, or is not a results.json of `vllm-accel bench`. Give the "
                 "file that a run wrote."

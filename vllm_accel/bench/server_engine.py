@@ -1,22 +1,30 @@
-"""An engine that is `vllm serve` on loopback."""
+"""One side's `vllm serve` on loopback: its processes, its log and its counters."""
 
+import os
 import random
+import re
 import socket
 import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from vllm_accel.bench.engine import Engine, EngineFailure
+from vllm_accel.backends.quiet import SOCKET_VARIABLE
+from vllm_accel.bench.process import ProcessGroup, cause_in
+from vllm_accel.bench.results import SideResult
 from vllm_accel.bench.sides import Side
+from vllm_accel.platform.selection import DEVICE_VARIABLE
 
 _HOST = "127.0.0.1"
 # A server binds its port long after we choose it, so stay below those that the kernel hands out.
 _PORTS = iter(random.sample(range(20_000, 30_000), 10_000))
+_GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|the fast path) took (-?[\d.]+) GiB")
 # Each series, with our name for it and the factor that makes it a whole number.
 _COUNTERS = {
     "vllm:spec_decode_num_drafts_total": ("drafts", 1),
@@ -28,27 +36,114 @@ _COUNTERS = {
 }
 
 
+class EngineFailure(Exception):
+    """One engine is lost. The others go on."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    start_timeout: float
+    timeout: float
+    tie_margin: float
+    # No cell begins later than this many seconds into the run.
+    time_limit: float
+
+
 def server_command(side: Side) -> list[str]:
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
     return [*vllm, "serve", side.suite.model, *side.arguments, f"--host={_HOST}"]
 
 
-class ServerEngine(Engine):
+class ServerEngine:
+    def __init__(self, side: Side, settings: Settings, log: Path, scratch: Path) -> None:
+        self.side, self.settings, self._log, self._scratch = side, settings, log, scratch
+        self.result = SideResult(
+            name=side.name,
+            role=side.role,
+            depth=side.depth,
+            auto=side.auto,
+            variant=side.variant,
+            drafter=side.has_drafter,
+            base=side.base,
+            brief=side.brief,
+            log=log.name,
+        )
+        self.processes: ProcessGroup | None = None
+        # The engine connects here while it times itself.
+        self.quiet_socket = scratch.with_suffix(".socket")
+
     def launch(self) -> None:
         port = free_port()
         self.url = f"http://{_HOST}:{port}"
         self._client = httpx.Client(
             base_url=self.url,
             timeout=self.settings.timeout,
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            limits=httpx.Limits(keepalive_expiry=2),
             trust_env=False,
         )
-        # Development mode serves /collective_rpc.
-        self._spawn([*server_command(self.side), f"--port={port}"], VLLM_SERVER_DEV_MODE="1")
+        self.result.command = [*server_command(self.side), f"--port={port}"]
+        self.result.environment = self._prepare_environment()
+        inherited = {
+            k: v for k, v in os.environ.items() if k not in ("VLLM_API_KEY", DEVICE_VARIABLE)
+        }
+        self._launched = time.monotonic()
+        self.processes = ProcessGroup(
+            self.result.command, inherited | self.result.environment, self._log
+        )
+
+    def _prepare_environment(self) -> dict[str, str]:
+        home = os.getenv("XDG_CACHE_HOME", Path.home() / ".cache")
+        shared = Path(os.getenv("VLLM_CACHE_ROOT", Path(home, "vllm"))).expanduser().absolute()
+        # Every engine compiles its model itself: in a common cache they would overwrite each
+        # other's files, and the later one would start sooner. They do share vLLM's notes on
+        # model classes, and Triton's and DeepGEMM's kernels.
+        (shared / "modelinfos").mkdir(parents=True, exist_ok=True)
+        self._scratch.mkdir(parents=True)
+        (self._scratch / "modelinfos").symlink_to(shared / "modelinfos")
+        variables = {
+            "VLLM_SERVER_DEV_MODE": "1",  # It serves /collective_rpc.
+            "VLLM_CACHE_ROOT": str(self._scratch),
+            "VLLM_RPC_BASE_PATH": str(self._scratch),
+            "TRITON_CACHE_DIR": os.getenv("TRITON_CACHE_DIR", str(shared / "bench-triton")),
+            "DG_JIT_CACHE_DIR": os.getenv("DG_JIT_CACHE_DIR", str(shared / "deep_gemm")),
+            "VLLM_NO_USAGE_STATS": "1",
+            "PYTHONUNBUFFERED": "1",
+            "VLLM_PLUGINS": "",
+        }
+        if self.side.role == "ours":
+            variables["VLLM_PLUGINS"] = "accel"
+            variables[DEVICE_VARIABLE] = self.settings.device
+            variables[SOCKET_VARIABLE] = str(self.quiet_socket)
+        return variables
 
     def wait_until_up(self) -> None:
-        self._await(self._is_healthy, self.settings.start_timeout, "start")
-        self._mark_up()
+        assert self.processes is not None
+        while not self._is_healthy():
+            if (status := self.processes.main.poll()) is not None:
+                raise EngineFailure(f"It exited with status {status}")
+            if time.monotonic() - self._launched > self.settings.start_timeout:
+                raise EngineFailure(f"It did not start within {self.settings.start_timeout:g} s")
+        self.result.startup_s = time.monotonic() - self._launched - self.processes.paused_s
+        if sizes := _GRAPH_LINE.findall(self._read_log()):
+            self.result.logged_graph_gib = sum(map(float, sizes))
+
+    def fail(self, reason: str) -> None:
+        self.kill()
+        self.wait()
+        cause = cause_in(self._read_log())
+        self.result.error = f"{reason}. Its log says: {cause}" if cause else reason
+
+    def kill(self) -> None:
+        if self.processes is not None:
+            self.processes.kill()
+
+    def wait(self) -> None:
+        if self.processes is not None:
+            self.processes.wait()
+
+    def _read_log(self) -> str:
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     def _is_healthy(self) -> bool:
         time.sleep(0.2)
@@ -80,11 +175,6 @@ class ServerEngine(Engine):
         if not answer.is_success:
             raise EngineFailure(f"{path} answered {answer.status_code}: {answer.text[:300]}")
         return answer
-
-
-def acceptance_length(totals: Counter[str]) -> float:
-    """Tokens a round: the accepted drafts, and the target's own."""
-    return 1 + totals["accepted"] / max(totals["drafts"], 1)
 
 
 def free_port() -> int:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import ceil, sqrt
 from typing import Any, Literal
 
-from vllm_accel.bench.memory import GIB
-from vllm_accel.bench.suites import BLOCK_METHODS, NO_DRAFTER, PROMPT_TOKENS, Suite
+from vllm_accel.bench.suites import BLOCK_METHODS, NO_DRAFTER, Suite
 from vllm_accel.bench.workloads import HISTORY, Case
 from vllm_accel.compilation.plan import LONG_PROMPT_TOKENS, long_prompt_grid
 from vllm_accel.config.options import CEILING, HYBRID_CEILING
@@ -17,7 +16,9 @@ _PREFILL_SIZES = "prefill_cudagraph_capture_token_sizes"
 Role = Literal["default", "tuned", "ours"]
 # Ours with the lean drafter, with lookup, with both or with neither; `low` is both at a poor
 # acceptance. The rest are stock's.
-Variant = Literal["", "lean", "lookup", "all", "bare", "low", "suffix", "ngram", "adaptive"]
+Variant = Literal[
+    "", "lean", "lookup", "all", "bare", "low", "suffix", "ngram", "adaptive", "replayssm"
+]
 
 _DEFAULT_DEPTH = 3
 # vLLM's own default for `suffix`.
@@ -27,7 +28,6 @@ _LOW_RATE = 0.05
 _STEP_TOKENS = 4096
 # Room for a chat template, or for the rounds that an engine runs ahead of its client.
 _SLACK_TOKENS = 128
-_SMALL_MODEL_BYTES = 4 * GIB
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,12 @@ class Side:
     # vLLM's flags, without their dashes.
     options: Mapping[str, Any] = field(default_factory=dict)
     memory_bytes: int = 0
-    # Also measure it under a load that swings.
-    swings: bool = False
     # Measure it under the first workload only.
     brief: bool = False
 
     @property
     def cases(self) -> list[Case]:
-        cases = self.suite.cases
+        cases = self.suite.traffic.cases
         return [case for case in cases if not self.brief or case.workload == cases[0].workload]
 
     @property
@@ -101,24 +99,20 @@ class Side:
 def sides_of(suite: Suite, device: str, draft_options: Mapping[str, Any]) -> Iterator[Side]:
     """Every side of a suite, variants included. Stock vLLM runs on CUDA only."""
     has_stock = device == "cuda"
-    steady, alone = suite.traffic is None, suite.method == NO_DRAFTER
+    alone, real = suite.method == NO_DRAFTER, not suite.synthetic
     ceiling = HYBRID_CEILING if suite.shape.recurrent_layers else CEILING
-    # With no drafter, the plugin saves mostly host time, which large models hide.
-    small = suite.shape.weight_bytes < _SMALL_MODEL_BYTES
+    ngram_depth = _NGRAM["num_speculative_tokens"]
     sides = [
         Side(suite, "tuned", 0),
-        Side(suite, "ours", 0, usual=steady and small or not has_stock),
+        Side(suite, "ours", 0, usual=not has_stock),
+        Side(suite, "tuned", _SUFFIX_DEPTH, variant="suffix", from_text=True, usual=real),
+        Side(suite, "tuned", ngram_depth, variant="ngram", from_text=True, usual=real and alone),
     ]
-    # A shape's steady speed is worked out from imposed acceptance, which these do not have.
-    if not (steady and suite.synthetic):
-        real = not suite.synthetic and (alone or not steady)
-        text: dict[str, Any] = {"from_text": True}
-        depth = _NGRAM["num_speculative_tokens"]
-        sides.append(Side(suite, "tuned", _SUFFIX_DEPTH, variant="suffix", usual=real, **text))
-        sides.append(Side(suite, "tuned", depth, variant="ngram", usual=real and alone, **text))
-        # With an MTP model, `auto` would take its drafter.
-        if suite.method != "mtp":
-            sides.append(Side(suite, "ours", ceiling, True, "lookup", usual=alone, **text))
+    # With an MTP model, `auto` would take its drafter.
+    if suite.method != "mtp":
+        sides.append(
+            Side(suite, "ours", ceiling, auto=True, variant="lookup", from_text=True, usual=alone)
+        )
     if not alone:
         sides += _drafter_sides(suite, ceiling)
     for side in sides:
@@ -143,24 +137,24 @@ def derive(base: Side, name: str, options: Mapping[str, Any]) -> Side:
 
 
 def _drafter_sides(suite: Suite, ceiling: int) -> Iterator[Side]:
-    steady = suite.traffic is None
     # Imposed acceptance leaves lookup only its cost, which `all` shows.
     variants: list[Variant] = ["lean", "all"] if suite.synthetic else ["lean", "lookup", "all"]
     deepest = len(suite.acceptance) if suite.synthetic else CEILING
     if deepest >= _DEFAULT_DEPTH:
-        yield Side(suite, "default", _DEFAULT_DEPTH, usual=steady)
+        yield Side(suite, "default", _DEFAULT_DEPTH, usual=False)
     for depth in suite.depths:
         yield Side(suite, "tuned", depth)
-        yield Side(suite, "ours", depth, usual=steady)
+        if suite.shape.recurrent_layers:
+            yield Side(suite, "tuned", depth, variant="replayssm", usual=depth == suite.depths[0])
+        yield Side(suite, "ours", depth, usual=False)
         yield from (Side(suite, "ours", depth, variant=v, usual=False) for v in variants)
-    if not steady:
-        # It trims drafts by the drafter's confidence, which random weights do not have.
-        yield Side(suite, "tuned", max(suite.depths), variant="adaptive", usual=not suite.synthetic)
+    # It trims drafts by the drafter's confidence, which random weights do not have.
+    yield Side(suite, "tuned", max(suite.depths), variant="adaptive", usual=not suite.synthetic)
     variants += ["bare", "low"] if suite.synthetic else ["bare"]
     # Synthetic acceptance needs the ceiling spelt out.
     ceiling = min(ceiling, deepest)
     yield Side(suite, "ours", ceiling, auto=True)
-    yield from (Side(suite, "ours", ceiling, True, v, usual=False) for v in variants)
+    yield from (Side(suite, "ours", ceiling, auto=True, variant=v, usual=False) for v in variants)
 
 
 def _lengths(suite: Suite) -> tuple[int, int]:
@@ -168,16 +162,12 @@ def _lengths(suite: Suite) -> tuple[int, int]:
     traffic, limit = suite.traffic, suite.shape.max_positions
     if not suite.synthetic:
         # No tokenizer makes more tokens than there are bytes.
-        longest = max(len(prompt.text.encode()) for prompt in suite.prompts)
-        tokens = min(max(longest + suite.tokens + _SLACK_TOKENS, 1024), limit)
+        longest = max(len(prompt.text.encode()) for prompt in traffic.prompts)
+        tokens = min(max(longest + traffic.tokens + _SLACK_TOKENS, 1024), limit)
         return tokens, tokens
-    if traffic is None:
-        tokens = PROMPT_TOKENS + suite.tokens + _SLACK_TOKENS
-        # The luckiest request runs far ahead of the batch's mean, which ends a pass.
-        return tokens, min(tokens + suite.tokens, limit)
-    longest = ceil(1.5 * traffic.prompt_tokens) + 3 * suite.tokens + _SLACK_TOKENS
+    longest = ceil(1.5 * traffic.prompt_tokens) + 3 * traffic.tokens + _SLACK_TOKENS
     # The mean request at its end, and three standard errors of a batch's mean prompt.
-    usual = ceil(traffic.prompt_tokens * (1 + 0.87 / sqrt(max(suite.loads)))) + 2 * suite.tokens
+    usual = ceil(traffic.prompt_tokens * (1 + 0.87 / sqrt(max(traffic.loads)))) + 2 * traffic.tokens
     if any(case.workload == HISTORY for case in traffic.cases):
         # All requests share it, so the cache's room for one longest request holds it.
         longest += traffic.history_tokens
@@ -186,7 +176,7 @@ def _lengths(suite: Suite) -> tuple[int, int]:
 
 def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
     suite = side.suite
-    shape, requests = suite.shape, max(suite.loads)
+    shape, requests = suite.shape, max(suite.traffic.loads)
     tokens, max_model_len = _lengths(suite)
     step_tokens = max(_STEP_TOKENS, requests * (max(CEILING, *suite.depths) + 1))
     cache_bytes = shape.cache_bytes(requests, tokens, max_model_len, side.depth)
@@ -206,6 +196,10 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
         options["compilation-config"] = graphs
     if suite.synthetic:
         options |= {"load-format": "dummy", "skip-tokenizer-init": True}
+        if shape.is_fp8 or shape.has_experts:
+            options["worker-extension-cls"] = "vllm_accel.bench.worker.OrdinaryActivations"
+    if side.variant == "replayssm":
+        options["use-replayssm"] = True
     memory = shape.engine_bytes(cache_bytes, requests, step_tokens, side.depth)
     memory += shape.attention_scratch_bytes(max(graphs.get(_PREFILL_SIZES, [0])))
     return replace(side, options=options, memory_bytes=memory)
@@ -235,7 +229,7 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
     lean = side.variant in ("lean", "all", "low")
     if side.variant == "adaptive":
         config["enable_adaptive_verification"] = True
-    elif side.variant:
+    elif side.variant and side.role == "ours":
         config |= {"lean_drafter": lean, "lookup": side.variant in ("lookup", "all", "low")}
     # `auto` gets no tuning, and the lean drafter brings its own. Adaptive verification needs the
     # drafter's logits, and vLLM refuses an fp8 LM head for block drafters.
@@ -251,18 +245,17 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
 
 
 def _graph_limits(side: Side, most_tokens: int) -> dict[str, Any]:
-    suite = side.suite
+    loads = side.suite.traffic.loads
     limits: dict[str, Any] = {}
     if side.role == "tuned" and side.depth:
         # Stock's own grid, which it would cut off at 512 tokens, and no padding at any load.
-        most = max(suite.loads)
-        grid = (1, 2, 4, *range(8, most, 8), *suite.loads)
-        limits["decode_cudagraph_capture_request_sizes"] = sorted({n for n in grid if n <= most})
-    if suite.traffic or not suite.synthetic:
-        # Prefill is timed here, so tuned stock gets the graphs for it that we have. And a small
-        # max_num_seqs would cost untuned stock its usual ones.
-        if side.role == "tuned":
-            limits[_PREFILL_SIZES] = long_prompt_grid(min(LONG_PROMPT_TOKENS, most_tokens))
-        else:
-            limits["max_prefill_cudagraph_capture_tokens"] = 512
+        most = max(loads)
+        grid = {1, 2, 4, *range(8, most, 8), *loads}
+        limits["decode_cudagraph_capture_request_sizes"] = sorted(n for n in grid if n <= most)
+    # Prefill is timed, so tuned stock gets the graphs for it that we have. And a small
+    # max_num_seqs would cost untuned stock its usual ones.
+    if side.role == "tuned":
+        limits[_PREFILL_SIZES] = long_prompt_grid(min(LONG_PROMPT_TOKENS, most_tokens))
+    else:
+        limits["max_prefill_cudagraph_capture_tokens"] = 512
     return limits

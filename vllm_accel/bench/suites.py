@@ -5,27 +5,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_accel.bench.memory import Config, Shape
-from vllm_accel.bench.prompts import Prompt
 from vllm_accel.bench.traffic import Traffic
-from vllm_accel.bench.workloads import STEADY, Case
 from vllm_accel.config.drafter_kinds import drafter_method
 from vllm_accel.errors import AccelError
 
 DATA = Path(__file__).parent / "data"
-PAIR = "pair"
-PROMPT_TOKENS = 128
+PAIR, WIDENED = "pair", "widened"
+# The built-in suites, with their loads.
 DEFAULT_LOADS = {
-    PAIR: (1,),
+    PAIR: (1, 8),
+    WIDENED: (1, 8),
     "llama-1b": (1, 8),
-    "llama-8b": (1, 8, 32, 96),
-    "qwen3.5-9b": (1, 8, 32),
+    "llama-8b": (1, 8, 32, 64),
+    "llama-8b-fp8": (1, 8, 32, 64),
     "qwen3-8b": (1, 8, 32),
     "qwen3-8b-dflash": (1, 8, 32),
     "qwen3-8b-dspark": (1, 8, 32),
+    "qwen3-30b-a3b-fp8": (1, 8),
+    "qwen3.5-9b": (1, 8, 32),
+    "qwen3.5-35b-a3b-fp8": (1, 8),
 }
-SERVING_LOADS = {**DEFAULT_LOADS, PAIR: (1, 8), "llama-8b": (1, 8, 32, 64)}
+# Suites that have vLLM quantise another's shape.
+FP8_FROM = {"llama-8b-fp8": "llama-8b"}
 NO_DRAFTER = "none"
 BLOCK_METHODS = ("dflash", "dspark")
+# Llama-3.1-8B's sizes, and its query heads for each KV head.
+_WIDE_HIDDEN, _WIDE_MLP, _WIDE_LAYERS, _WIDE_GROUP = 4096, 14336, 32, 4
 
 
 @dataclass(frozen=True)
@@ -36,24 +41,17 @@ class Suite:
     method: str
     # None for MTP, which is a part of the model, and for no drafter.
     drafter: str | None
-    loads: tuple[int, ...]
     depths: tuple[int, ...]
-    # New tokens a request.
-    tokens: int
-    engine_arguments: tuple[str, ...] = ()
-    # A real pair has prompts. A shape has the acceptance to impose at each position.
-    prompts: tuple[Prompt, ...] = ()
+    traffic: Traffic
+    engine_arguments: tuple[str, ...]
+    # A shape has the acceptance to impose at each position.
     acceptance: tuple[float, ...] = ()
-    # None for steady greedy decoding.
-    traffic: Traffic | None = None
-
-    @property
-    def cases(self) -> tuple[Case, ...]:
-        return self.traffic.cases if self.traffic else tuple(Case(STEADY, n) for n in self.loads)
+    # The small model that a widened one computes the same as.
+    widened_from: str | None = None
 
     @property
     def synthetic(self) -> bool:
-        return not self.prompts
+        return not self.traffic.prompts
 
 
 def read_config(model: str) -> Config:
@@ -75,14 +73,44 @@ def read_config(model: str) -> Config:
     return config
 
 
-def read_shape(model: str) -> Shape:
+def read_shape(model: str, to_fp8: bool = False) -> Shape:
     try:
-        return Shape.of(read_config(model))
+        return Shape.of(read_config(model), to_fp8)
     except (AttributeError, KeyError, TypeError) as error:
         raise AccelError(
             f"The memory of {model} cannot be estimated: its config.json lacks a usable {error}. "
             "Use a model whose config names its sizes as Llama's does."
         ) from error
+
+
+def widened_config(model: str, is_drafter: bool = False) -> Config:
+    """The config of a small Llama model, or of its EAGLE drafter, in an 8B model's shape."""
+    c = read_config(model)
+    heads, width = c["num_attention_heads"], c["hidden_size"]
+    head_dim, kv_heads = width // heads, c.get("num_key_value_heads")
+    is_plain = c.get("model_type") == "llama" and c.get("head_dim", head_dim) == head_dim
+    if (
+        not (is_plain and kv_heads)
+        or any(c.get(key) for key in ("attention_bias", "mlp_bias", "quantization_config"))
+        or _WIDE_HIDDEN % (_WIDE_GROUP * head_dim)
+        or not heads <= _WIDE_GROUP * kv_heads <= _WIDE_HIDDEN // head_dim
+        or c["intermediate_size"] > _WIDE_MLP
+        or c["num_hidden_layers"] > _WIDE_LAYERS
+    ):
+        raise AccelError(
+            f"{model} cannot be widened, as it is not a plain 16-bit Llama model that fits "
+            "within Llama-3.1-8B's sizes. Run it as the suite `pair`."
+        )
+    return c | {
+        "hidden_size": _WIDE_HIDDEN,
+        "intermediate_size": _WIDE_MLP,
+        "num_hidden_layers": c["num_hidden_layers"] if is_drafter else _WIDE_LAYERS,
+        "head_dim": head_dim,
+        "num_attention_heads": _WIDE_HIDDEN // head_dim,
+        "num_key_value_heads": _WIDE_HIDDEN // head_dim // _WIDE_GROUP,
+        "rms_norm_eps": c.get("rms_norm_eps", 1e-6) * width / _WIDE_HIDDEN,
+        "tie_word_embeddings": False,
+    }
 
 
 def _weight_names(model: str) -> set[str]:
@@ -127,7 +155,7 @@ def pair_drafter(shape: Shape, drafter: str, method: str | None) -> str:
 
 def find_shape(name: str) -> tuple[Path, str, Path | None]:
     """A shape's folder, its drafting method, and its drafter's folder if it has one."""
-    folder = DATA / name if name in DEFAULT_LOADS else Path(name).resolve()
+    folder = DATA / FP8_FROM.get(name, name) if name in DEFAULT_LOADS else Path(name).resolve()
     if not (folder / "config.json").is_file():
         raise AccelError(
             f"{name}: no such suite. Choose {', '.join(DEFAULT_LOADS)}, or give a folder that "

@@ -9,9 +9,11 @@ from tabulate import tabulate
 from vllm_accel.bench.compare import base_of, best_stock, is_right, ratio, swing_speed, worst_gap
 from vllm_accel.bench.results import Cell, Run, SideResult, SuiteResult
 from vllm_accel.bench.suites import NO_DRAFTER
-from vllm_accel.bench.workloads import Case
+from vllm_accel.bench.workloads import STEADY, Case
 
 SIMULATED = "SIMULATED: these are a CPU's times, and say nothing about an NPU's speed"
+# With fewer requests than this for each category, their acceptance is mostly noise.
+_CATEGORY_REQUESTS = 4
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -22,6 +24,11 @@ def render(runs: Sequence[Run]) -> str:
             f"## {_text(run.device.name)}",
             f"{run.started}; {run.device.memory_gib:.0f} GiB, {run.cores} cores; {versions}.",
         ]
+        if host := run.host:
+            blocks.append(
+                f"The host takes {host.python_loop_ms:.0f} ms for a million turns of a Python "
+                f"loop, and {host.launch_us:.1f} µs to launch a kernel."
+            )
         for suite in run.suites:
             blocks += _suite(run, suite)
     return "\n\n".join(blocks) + "\n"
@@ -29,10 +36,14 @@ def render(runs: Sequence[Run]) -> str:
 
 def describe(suite: SuiteResult) -> str:
     mode = "serving traffic" if suite.traffic else "steady greedy decoding"
-    if suite.method == NO_DRAFTER:
-        return f"no drafter, {mode}" + (", random weights" if suite.acceptance else "")
-    weights = ", random weights, synthetic acceptance" if suite.acceptance else ""
-    return f"{suite.method}, {mode}{weights}"
+    parts = ["no drafter" if suite.method == NO_DRAFTER else suite.method, mode]
+    if suite.widened:
+        parts.append("widened to an 8B model's cost")
+    if suite.acceptance:
+        parts.append("random weights")
+        if suite.method != NO_DRAFTER:
+            parts.append("synthetic acceptance")
+    return ", ".join(parts)
 
 
 def _suite(run: Run, suite: SuiteResult) -> Iterator[str]:
@@ -47,7 +58,8 @@ def _suite(run: Run, suite: SuiteResult) -> Iterator[str]:
             yield "ours-auto-low has 5% at each position, and is compared with stock-plain."
     if suite.sampling:
         yield f"Every request has {_text(json.dumps(suite.sampling))}."
-    for rows in (_cells(suite), _categories(suite), _swings(suite), _engines(run, suite)):
+    categories = [_categories(suite, case) for case in suite.cases if case.load == 1]
+    for rows in (_cells(suite), *categories, _swings(suite), _engines(run, suite)):
         if rows:
             yield _table(rows)
     cells = [cell for side in suite.sides for cell in side.cells]
@@ -122,16 +134,21 @@ def _depths(rounds: dict[int, int]) -> str:
     return "" if depth is None else f"{depth} ({rounds[depth] / sum(rounds.values()):.0%})"
 
 
-def _categories(suite: SuiteResult) -> list[dict[str, str]]:
+def _categories(suite: SuiteResult, case: Case) -> list[dict[str, str]]:
     cells = {
-        _text(side.name): cell for side in suite.sides if side.depth and (cell := side.cell(1))
+        _text(side.name): cell
+        for side in suite.sides
+        if side.depth and (cell := side.cell(case.load, case.workload))
     }
-    categories = next((cell.acceptance_by_category for cell in cells.values()), {})
+    first = next(iter(cells.values()), None)
+    if first is None or len(categories := first.acceptance_by_category) < 2:
+        return []
+    if case.workload != STEADY and (first.requests or 0) < _CATEGORY_REQUESTS * len(categories):
+        return []
     return [
-        {"Acceptance in": _text(category)}
+        {"Workload": case.workload if suite.traffic else "", "Acceptance in": _text(category)}
         | {name: f"{cell.acceptance_by_category[category]:.2f}" for name, cell in cells.items()}
         for category in categories
-        if len(categories) > 1
     ]
 
 
@@ -156,7 +173,7 @@ def _engines(run: Run, suite: SuiteResult) -> list[dict[str, str]]:
     for side in suite.sides:
         if side.startup_s is not None:
             gap = worst_gap(side)
-            right = sum(is_right(reply, run.tie_margin) for reply in side.replies)
+            right = [reply for reply in side.replies if is_right(reply, run.tie_margin)]
             errors = [r.logprob_error for r in side.replies if r.logprob_error is not None]
             schemas = sum(cell.schema_replies for cell in side.cells)
             valid = schemas - sum(len(cell.schema_errors) for cell in side.cells)
@@ -166,13 +183,20 @@ def _engines(run: Run, suite: SuiteResult) -> list[dict[str, str]]:
                 "Start-up s": _number(side.startup_s, ".0f"),
                 "Memory GiB": _number(side.memory_gib, ".2f"),
                 "Logged graph GiB": _number(side.logged_graph_gib, ".2f"),
-                "Right replies": "" if gap is None else f"{right} of {len(side.replies)}",
+                "Fused shapes": _fused_shapes(side),
+                "Right replies": "" if gap is None else f"{len(right)} of {len(side.replies)}",
                 "Worst gap": _number(gap, ".3f"),
                 "Worst logprob error": _number(max(errors, default=None), ".3f"),
                 "Valid JSON": f"{valid} of {schemas}" if schemas else "",
             }
             rows.append(row)
     return rows
+
+
+def _fused_shapes(side: SideResult) -> str:
+    shapes = (side.report or {}).get("fused_target")
+    used = [shape for shape in shapes or () if shape.get("used")]
+    return "" if shapes is None else f"{len(used)} of {len(shapes)}"
 
 
 def _table(rows: list[dict[str, str]]) -> str:

@@ -8,9 +8,11 @@ from math import ceil, sqrt
 from typing import Any, NamedTuple
 
 from vllm_accel.bench.prompts import Prompt
-from vllm_accel.bench.workloads import HISTORY, SCHEMA_INSTRUCTION, Case, Mix, Settings
+from vllm_accel.bench.workloads import HISTORY, SCHEMA_INSTRUCTION, STEADY, Case, Mix, Settings
 
-_WARM_UP_TOKENS = 32
+_WARM_UP_REQUESTS, _WARM_UP_TOKENS = 4, 64
+# Short, so that nearly every step of `steady` only decodes.
+_STEADY_PROMPT_TOKENS = 128
 _TASKS = ["Explain", "Write a story about", "List ten facts about", "Write a quiz on"]
 _TASKS += ["Write a letter about", "Give the history of", "Write a speech on", "Review a book on"]
 _TOPICS = ["tides", "chess", "bread", "glaciers", "bicycles", "bees", "opera", "compilers"]
@@ -29,6 +31,7 @@ class Request(NamedTuple):
     settings: Settings
     # The prompt's line in its file, or 0.
     line: int = 0
+    category: str = "all"
 
 
 class Turn(NamedTuple):
@@ -39,6 +42,13 @@ class Turn(NamedTuple):
     measured: list[Request]
     # Keeps the load up until the last measured request has ended.
     lead_out: Iterator[Request]
+
+    def by_category(self) -> dict[str, "Turn"]:
+        """The measured requests alone, as a turn for each category."""
+        turns: dict[str, Turn] = {}
+        for request in self.measured:
+            turns.setdefault(request.category, Turn([], [], iter(()))).measured.append(request)
+        return turns
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,10 @@ class Traffic:
     @property
     def path(self) -> str:
         return "/v1/chat/completions" if self.prompts else "/v1/completions"
+
+    @property
+    def loads(self) -> list[int]:
+        return sorted({case.load for case in self.cases})
 
     def size(self, load: int) -> int:
         """Requests overlap under load, so a turn of like length holds more of them."""
@@ -88,13 +102,15 @@ class Traffic:
         return Turn(lead_in, measured, fillers)
 
     def warm_up(self, case: Case) -> Turn:
-        """Short requests with each of a case's settings, so that its kernels are compiled."""
-        number = max(2, case.load, len(self.mix.kinds(case.workload)))
-        requests = list(islice(self._fillers(case, random.Random(f"{case} warm-up")), number))
-        for i, request in enumerate(requests):
-            _shorten(request, _WARM_UP_TOKENS)
-            if i > 1 and not self.prompts:
-                request.body["prompt"] = request.body["prompt"][-ceil(self.prompt_tokens / 8) :]
+        """A case's own kind of traffic with short replies, so that its kernels are compiled.
+
+        New prompts join a full batch, as in a turn, and then the batch drains.
+        """
+        number = max(_WARM_UP_REQUESTS, ceil(1.5 * case.load), len(self.mix.kinds(case.workload)))
+        draws = random.Random(f"{case} warm-up")
+        requests = list(islice(self._fillers(case, draws), number))
+        for request in requests:
+            _shorten(request, draws.randint(_WARM_UP_TOKENS // 2, _WARM_UP_TOKENS))
         return Turn([], requests, iter(()))
 
     def priming(self) -> Turn:
@@ -140,12 +156,17 @@ class Traffic:
             body |= {"max_tokens": self.tokens, "return_token_ids": True, "cache_salt": salt}
         else:
             vocabulary = range(self.mix.vocab)
-            ids = draws.choices(vocabulary, k=ceil(self.prompt_tokens * (0.5 + prompt_size)))
+            length = ceil(self.prompt_tokens * (0.5 + prompt_size))
+            if case.workload == STEADY:
+                length = min(_STEADY_PROMPT_TOKENS, self.prompt_tokens)
+            ids = draws.choices(vocabulary, k=length)
             if case.workload == HISTORY:
                 ids = random.Random(HISTORY).choices(vocabulary, k=self.history_tokens) + ids
             tokens = round(self.tokens * (1 + 2 * reply_size))
             body |= {"prompt": ids, "max_tokens": tokens, "ignore_eos": True}
-        request = Request(body, settings, prompt.line if prompt else 0)
+        request = Request(body, settings)
+        if prompt:
+            request = request._replace(line=prompt.line, category=prompt.category)
         _shorten(request, body["max_tokens"])
         return request
 

@@ -8,7 +8,7 @@ Settings = dict[str, Any]
 
 STEADY = "steady"
 HISTORY = "history"
-WORKLOADS = ("sampled", "greedy", "penalty", "logprobs", "json", "mixed", HISTORY)
+WORKLOADS = ("sampled", "greedy", "penalty", "logprobs", "json", "mixed", HISTORY, STEADY)
 
 # top_k and the penalty are spelt out, so that a model's own defaults do not apply.
 _SAMPLED = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.0}
@@ -71,6 +71,7 @@ class Mix(NamedTuple):
         if workload != "mixed":
             single: dict[str, Settings] = {
                 "greedy": _GREEDY,
+                STEADY: _GREEDY,
                 "penalty": _PENALTY,
                 "logprobs": logprobs,
                 "json": _JSON,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_accel.bench.workloads import WORKLOADS
+from vllm_accel.bench.workloads import STEADY, WORKLOADS
 from vllm_accel.errors import AccelError
 from vllm_accel.platform.selection import expected_device
 
@@ -22,37 +22,53 @@ _ACCEPTANCE = "0.79,0.57,0.43,0.29,0.24,0.14,0.08"
 _DRY_RUN_GIB = 78
 # The estimates are not exact.
 _USABLE_SHARE = 0.97
+# The flags that `--help` shows.
+_FIRST_FLAGS = {"suites", "--model", "--drafter", "--method", "--prompts", "--loads", "--sides"}
+_FIRST_FLAGS |= {"--engine-args", "-o", "--dry-run", "--help-all"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def add_arguments(parser: argparse.ArgumentParser, show_all: bool = False) -> None:
+    def add(*names: str, **settings: Any) -> None:
+        if not show_all and names[0] not in _FIRST_FLAGS:
+            settings["help"] = argparse.SUPPRESS
+        parser.add_argument(*names, **settings)
+
+    def add_scoped(name: str, parse: Callable[[str], Any], metavar: str, help: str) -> None:
+        add(name, type=_scoped(parse), action="append", default=[], metavar=metavar, help=help)
+
+    def add_globs(name: str, help: str) -> None:
+        add(name, type=_words, action="extend", default=[], metavar="GLOB,..", help=help)
+
     add(
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="pair (the default), llama-1b, llama-8b, qwen3.5-9b, qwen3-8b, qwen3-8b-dflash, "
-        "qwen3-8b-dspark, or a folder with a shape",
+        help="pair (the default) serves --model, and widened does so at an 8B model's cost. These "
+        "have random weights: llama-1b, llama-8b, llama-8b-fp8, qwen3-8b, qwen3-8b-dflash, "
+        "qwen3-8b-dspark, qwen3-30b-a3b-fp8, qwen3.5-9b, qwen3.5-35b-a3b-fp8, or a config's folder",
     )
-    add("-o", "--output", type=Path, metavar="DIR", help="default: bench-results/<date and time>")
-    add("--device", type=str.lower, choices=("auto", "cuda", "npu"), default="auto")
-    add("--dry-run", action="store_true", help="print the waves and arguments; needs no device")
-    add("--report", type=Path, nargs="+", metavar="JSON", help="merge and render earlier results")
-
-    add = parser.add_argument_group("sides", "Put SUITE= before a value to limit it.").add_argument
-    many: dict[str, Any] = {"action": "append", "default": []}
-    add("--depths", type=_scoped(_counts), metavar="K,..", help="default: 3,5,7", **many)
-    add("--loads", type=_scoped(_counts), metavar="N,..", help="requests at once", **many)
+    add("--model", help="a folder or Hub name (HuggingFaceTB/SmolLM2-135M-Instruct)")
+    add("--drafter", help="a folder or Hub name (examples/smollm2-eagle)")
     add(
-        "--engine-args",
-        type=_scoped(shlex.split),
-        metavar="FLAGS",
-        help="vLLM flags for every side, as in --engine-args='--dtype float16'",
-        **many,
+        "--method",
+        choices=("eagle", "eagle3", "mtp", "dflash", "dspark", "none"),
+        metavar="METHOD",
+        help="mtp for the model's own drafter, or none (by default, read from the drafter)",
     )
-    patterns: dict[str, Any] = {"action": "extend", "default": [], "type": lambda s: s.split(",")}
-    add("--sides", metavar="GLOB,..", help="only these, as in '*-k3,pair/stock-plain'", **patterns)
-    add("--add", metavar="GLOB,..", help="these too, as in 'ours-auto-lean'", **patterns)
-    add("--skip", metavar="GLOB,..", help="all but these", **patterns)
+    add("--prompts", type=Path, metavar="FILE", help="JSON lines or text lines (a built-in set)")
+    add_scoped("--loads", _counts, "N,..", "requests in flight; SUITE=N,.. is for one suite")
+    add_globs("--sides", "only these engines, as in 'ours-auto,stock-k3'")
+    add_scoped("--engine-args", shlex.split, "FLAGS", "as in --engine-args='--dtype float16'")
+    add("-o", "--output", type=Path, metavar="DIR", help="default: bench-results/<date and time>")
+    add("--dry-run", action="store_true", help="print the engines' commands; needs no device")
+    add("--help-all", action="store_true", help="show every flag")
+
+    add("--device", type=str.lower, choices=("auto", "cuda", "npu"), default="auto")
+    add("--report", type=Path, nargs="+", metavar="JSON", help="merge and render earlier results")
+    add_scoped("--depths", _counts, "K,..", "default: 3,5,7")
+    add_globs("--add", "these sides too, as in 'ours-auto-lean'")
+    add_globs("--skip", "all sides but these")
+    add_globs("--brief", "these sides run the first workload only")
     add(
         "--new-side",
         nargs=3,
@@ -69,19 +85,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="added to the speculative config of ours and tuned stock; null removes a key",
     )
-    add("--tokens", type=_count, default=128, metavar="N", help="new tokens a request (128)")
-    add("--turns", type=_count, metavar="N", help="turns for each cell (1; 2 with --steady)")
 
-    add = parser.add_argument_group("serving traffic").add_argument
+    add_scoped("--workloads", _workloads, "NAME,..", f"{', '.join(WORKLOADS)}; NAME@N for load N")
     add(
-        "--workloads",
-        type=_scoped(_workloads),
-        metavar="NAME,..",
-        help=f"{', '.join(WORKLOADS)}; NAME@N runs one at load N only (sampled)",
-        **many,
+        "--steady",
+        action="append_const",
+        dest="workloads",
+        const=(None, [(STEADY, None)]),
+        help="the same as --workloads steady",
     )
-    add("--brief", metavar="GLOB,..", help="these sides run the first workload only", **patterns)
-    add("--requests", type=_count, default=8, metavar="N", help="a turn measures N × √load (8)")
     add(
         "--sampling",
         type=_json_object,
@@ -90,39 +102,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='settings for every request, over {"temperature": 0.7, "top_p": 0.9}',
     )
     add("--json-share", type=_share, default=1.0, metavar="X", help="of the json workload (1)")
-
-    add = parser.add_argument_group(
-        "steady greedy decoding", "Any of these flags selects it."
-    ).add_argument
-    add("--steady", action="store_true", help="time whole batches, in place of serving traffic")
-    add("--swing", metavar="GLOB,..", help="also time these under a swinging load", **patterns)
-    add("--seconds", type=_positive, metavar="S", help="the least a shape's turn takes (1)")
-    add("--phase-seconds", type=_positive, metavar="S", help="of a swing (3)")
-
-    add = parser.add_argument_group("the real pair").add_argument
-    add("--model", help="a folder or Hub name (HuggingFaceTB/SmolLM2-135M-Instruct)")
-    add("--drafter", help="a folder or Hub name (examples/smollm2-eagle)")
-    methods = ("eagle", "eagle3", "mtp", "dflash", "dspark", "none")
-    add("--method", choices=methods, help="default: from the drafter's config")
-    add("--prompts", type=Path, metavar="FILE", help="JSON lines or text lines (a built-in set)")
-    add("--prompt-count", type=_count, metavar="N", help="the most to use (all; 60 with --steady)")
+    add("--tokens", type=_count, default=128, metavar="N", help="new tokens a request (128)")
+    add("--turns", type=_count, default=1, metavar="N", help="turns for each cell (1)")
+    add("--requests", type=_count, default=8, metavar="N", help="a turn measures N × √load (8)")
+    add("--prompt-count", type=_count, metavar="N", help="the most prompts to use (all)")
     add("--tie-margin", type=_positive, default=0.5, metavar="LOGIT", help="default: 0.5")
-
-    add = parser.add_argument_group("shapes").add_argument
-    add("--prompt-tokens", type=_count, default=1024, metavar="N", help="on average (1024)")
+    add("--prompt-tokens", type=_count, default=1024, metavar="N", help="a shape's mean (1024)")
     add("--history-tokens", type=_count, default=16384, metavar="N", help="default: 16384")
     add("--acceptance", type=_rates, default=_ACCEPTANCE, metavar="R,..", help=_ACCEPTANCE)
 
-    add = parser.add_argument_group("limits").add_argument
     add("--memory", type=_positive, metavar="GIB", help="for a wave (what the device has free)")
     add("--max-engines", type=_count, metavar="N", help="in a wave (by cores and host memory)")
     add("--start-timeout", type=_positive, default=600, metavar="S", help="default: 600")
     add("--timeout", type=_positive, default=120, metavar="S", help="for one answer (120)")
     add("--time-limit", type=_positive, default=math.inf, metavar="S", help="begin no cell later")
-    add("--stagger", type=_seconds, default=10, metavar="S", help="between `auto` starts (10)")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.help_all:
+        parser = argparse.ArgumentParser(prog="vllm-accel bench", description=__doc__)
+        add_arguments(parser, show_all=True)
+        parser.print_help()
+        return 0
     if args.report:
         return _report(args)
     # Unwind on SIGTERM as on Ctrl-C, so that what has been measured gets written.
@@ -137,12 +138,12 @@ def run(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace, scratch: Path) -> int:
     from vllm_accel.bench import plan
     from vllm_accel.bench.device import Device
-    from vllm_accel.bench.engine import Settings
     from vllm_accel.bench.memory import GIB
+    from vllm_accel.bench.server_engine import Settings
     from vllm_accel.bench.waves import pack
 
     kind = expected_device(args.device)
-    sides, drafters = plan.plan_sides(args, kind, scratch)
+    sides, checkpoints = plan.plan_sides(args, kind, scratch)
     max_engines = args.max_engines or plan.default_max_engines()
     if args.dry_run:
         gib = args.memory or _DRY_RUN_GIB
@@ -152,8 +153,8 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
         return 0
 
     from vllm_accel.bench.compare import is_sound
-    from vllm_accel.bench.drafts import write_random_drafter
-    from vllm_accel.bench.session import Session
+    from vllm_accel.bench.driver import Driver
+    from vllm_accel.bench.random_weights import write_random_drafter
     from vllm_accel.bench.table import render
     from vllm_accel.simulator import control
 
@@ -162,23 +163,26 @@ def _measure(args: argparse.Namespace, scratch: Path) -> int:
     waves = pack(sides, int(memory), max_engines)
     output = _make_output(args)
     print(f"Measuring on {device.info.name}. Results and logs go to {output}.", file=sys.stderr)
-    for folder, shape in drafters.items():
-        write_random_drafter(shape, folder)
+    for folder, (source, widened) in checkpoints.items():
+        if widened:
+            from vllm_accel.bench.widen import write_widened
+
+            print(f"Widening {source}.", file=sys.stderr)
+            write_widened(source, widened, folder, "cuda" if kind == "cuda" else "cpu")
+            device.release()
+        else:
+            write_random_drafter(Path(source), folder)
     settings = Settings(
         device=kind,
-        turns=args.turns or 2,
-        seconds=args.seconds or 1,
-        phase_seconds=args.phase_seconds or 3,
         start_timeout=args.start_timeout,
         timeout=args.timeout,
         tie_margin=args.tie_margin,
-        stagger=args.stagger,
         time_limit=args.time_limit,
     )
-    session = Session(sides, device, settings, output, scratch)
-    session.run_waves(waves)
-    print(render([session.run]), end="")
-    return 0 if is_sound(session.run) else 1
+    driver = Driver(sides, device, settings, output, scratch)
+    driver.run_waves(waves)
+    print(render([driver.run]), end="")
+    return 0 if is_sound(driver.run) else 1
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -209,7 +213,7 @@ def _checked(parse: Callable[[str], Any], test: Callable[[Any], bool], what: str
         try:
             if test(value := parse(text)):
                 return value
-        except ValueError:
+        except (RecursionError, ValueError):
             pass
         raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
 
@@ -218,7 +222,6 @@ def _checked(parse: Callable[[str], Any], test: Callable[[Any], bool], what: str
 
 _count = _checked(int, lambda n: n > 0, "a whole number above 0")
 _positive = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
-_seconds = _checked(float, lambda x: 0 <= x < math.inf, "a number of seconds")
 _share = _checked(float, lambda x: 0 < x <= 1, "a share above 0 and up to 1")
 _json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 _flags = _checked(
@@ -236,6 +239,10 @@ _rates = _checked(
     lambda rates: all(1 >= a >= b >= 0 for a, b in zip(rates, (*rates[1:], 0), strict=True)),
     "a list of rates from 1 to 0 that never rise",
 )
+
+
+def _words(text: str) -> list[str]:
+    return text.split(",")
 
 
 def _counts(text: str) -> tuple[int, ...]:

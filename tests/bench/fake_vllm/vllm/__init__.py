@@ -1,6 +1,5 @@
 """Stands in for vLLM in an engine's process, so that bench can run where there is no device.
 
-Its clock is exact: a round takes 2 ms with the plugin and 4 ms without, and a prefill 50 ms.
 FAKE_FAULTS maps a side, such as `accel-3`, to how it should go wrong.
 """
 
@@ -10,7 +9,10 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
+
+import psutil
+
+from vllm_accel.backends.quiet import quiet_device
 
 OURS = os.environ["VLLM_PLUGINS"] == "accel"
 FLAGS = dict(flag[2:].partition("=")[::2] for flag in sys.argv[1:] if flag.startswith("--"))
@@ -34,6 +36,11 @@ def start():
         raise RuntimeError("Engine core initialization failed. See root cause above.")
     if FAULT == "hang":
         time.sleep(600)
+    if FAULT in ("time", "die-timing"):
+        time_itself()
+    while FAULT == "slow" and Path(os.environ["FAKE_NOTES"]).read_text().count('"timed"') < 2:
+        time.sleep(0.05)
+    note("up", None)
     print("INFO Graph capturing finished in 3 secs, took 0.50 GiB")
     if OURS:
         print("INFO vllm_accel: the fast path took 0.25 GiB")
@@ -45,50 +52,20 @@ def report(rounds, prefills):
     return {"steps": steps, "fallbacks": {"prefill": prefills}, "depths": {str(DEPTH): rounds}}
 
 
-class EngineArgs:
-    add_cli_args = from_cli_args = staticmethod(lambda value: value)
+def engine_pids():
+    notes = map(json.loads, Path(os.environ["FAKE_NOTES"]).read_text().splitlines())
+    return {name: pids for name, kind, pids in notes if kind == "pids"}
 
 
-class LLMEngine:
-    model_config = SimpleNamespace(get_vocab_size=lambda: 1000, max_model_len=512)
-
-    @classmethod
-    def from_engine_args(cls, arguments, usage, stat_loggers):
-        start()
-        engine = cls(stat_loggers[0](None, 0))
-        time.perf_counter = lambda: engine.now
-        return engine
-
-    def __init__(self, logger):
-        self.logger, self.waiting, self.running = logger, [], []
-        self.now = self.rounds = self.prefills = 0
-
-    def add_request(self, name, prompt, params):
-        note("request", [params.seed, prompt["prompt_token_ids"]])
-        self.waiting.append(name)
-
-    def get_num_unfinished_requests(self):
-        return len(self.waiting + self.running)
-
-    def abort_request(self, names):
-        assert names == self.running
-        self.running = []
-
-    def step(self):
-        if FAULT == "stall" and len(self.running) > 1 and self.rounds > 100:
-            time.sleep(600)
-        depth = (5 if len(self.running) == 1 else 1) if SPECULATION["method"] == "auto" else DEPTH
-        stats = SimpleNamespace(num_draft_tokens=depth * len(self.running))
-        self.logger.record(SimpleNamespace(spec_decoding_stats=stats if depth else None))
-        counts = [1 + depth // 2] * len(self.running)
-        if self.waiting:
-            self.running += self.waiting[:4]
-            self.waiting = self.waiting[4:]
-            counts += [1] * (len(self.running) - len(counts))
-            self.now, self.prefills = self.now + 0.05, self.prefills + 1
-        else:
-            self.now, self.rounds = self.now + (0.002 if OURS else 0.004), self.rounds + 1
-        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=[0] * n)]) for n in counts]
-
-    def collective_rpc(self, method):
-        return [report(self.rounds, self.prefills)]
+def time_itself():
+    """Waits until the engine `-3` has begun, and notes whether it is paused during the timing."""
+    while "-3" not in engine_pids():
+        time.sleep(0.05)
+    with quiet_device():
+        others = [psutil.Process(pid) for pid in engine_pids()["-3"]]
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline and any(p.status() != "stopped" for p in others):
+            time.sleep(0.05)
+        note("timed", [process.status() for process in others])
+        if FAULT == "die-timing":
+            os._exit(1)

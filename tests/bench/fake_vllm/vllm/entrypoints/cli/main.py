@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from vllm import FAULT, FLAGS, note, report, start
@@ -43,16 +44,14 @@ class Handler(BaseHTTPRequestHandler):
         if FAULT == "die" and "code" in prompt:
             print("(EngineCore pid=7) ERROR [core.py:1] RuntimeError: CUDA error", flush=True)
             os._exit(1)
+        if FAULT == "stall" and body.get("repetition_penalty") != 1:
+            time.sleep(600)
         if FAULT == "refuse" and "code" in prompt:
             return self.answer("the prompt is too long", 400)
         totals["replies"] += 1
         totals["accepted"] += 4 * ("code" in prompt)
         tokens = [7, 8, 0 if FAULT == "wrong" else 9]
-        if body.get("stream"):
-            return self.answer("".join(f"data: {event}\n\n" for event in events(body, tokens)))
-        choice = {"message": {"content": "reply"}, "token_ids": tokens}
-        reply = {"choices": [choice], "usage": {"completion_tokens": 3}, "prompt_token_ids": [1]}
-        self.answer(json.dumps(reply))
+        self.answer("".join(f"data: {event}\n\n" for event in events(body, tokens)))
 
     def answer(self, text, status=200):
         self.send_response(status)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -57,64 +58,72 @@ def bench(tmp_path, tiny):
         process.wait()
 
 
-def test_shape_is_timed_on_steady_rounds_with_the_same_requests(bench, monkeypatch):
+def test_suites_start_together_warm_up_at_each_load_and_then_take_turns(bench, monkeypatch):
     monkeypatch.setenv("FAKE_PLOT", "1")
-    flags = ["--depths=3", "--max-engines=3", "--seconds=0.1", "--swing=ours-auto"]
-    assert bench.start("llama-1b", *flags, "--phase-seconds=0.3").wait() == 0
-    sides = bench.sides()
-    ours, stock = sides["ours-k3"], sides["stock-k3"]
-    for load in (1, 8):
-        assert ours.cell(load).round_ms == pytest.approx(2)
-        assert stock.cell(load).mean_round_ms == pytest.approx(4)
-        assert ours.cell(load).tokens_per_s == pytest.approx(load * 2.79 / 0.002)
-        assert abs(ours.cell(load).context - sides["ours-plain"].cell(load).context) < 8
-    auto = sides["ours-auto"]
-    assert auto.cell(1).tokens_per_s == pytest.approx(3.32 / 0.002)
-    assert auto.cell(8).tokens_per_s == pytest.approx(8 * 1.79 / 0.002)
-    assert [(phase.load, phase.depth) for phase in auto.swing] == [(1, 5), (8, 1)] * 2
-    assert not ours.swing
-    assert ours.cell(1).round_share == pytest.approx(64 / 65)
-    assert ours.cell(1).fallbacks == {"prefill": 2}
+    flags = ["--sides=llama-1b/*-k3,pair/ours-k5", "--loads=1,4", "--requests=1", "--steady"]
+    assert bench.start("llama-1b", "pair", *flags, "--max-engines=3").wait() == 0
+    ours, stock = bench.sides()["ours-k3"], bench.sides()["stock-k3"]
+    assert [(cell.workload, cell.load) for cell in ours.cells] == [("steady", 1), ("steady", 4)]
     assert (ours.memory_gib, stock.memory_gib) == (5.5, 5)
     assert (ours.logged_graph_gib, stock.logged_graph_gib) == (0.75, 0.5)
-    assert ours.wave == stock.wave and {side.wave for side in sides.values()} == {1, 2}
     assert ours.environment["VLLM_CACHE_ROOT"] != stock.environment["VLLM_CACHE_ROOT"]
 
+    kinds = [json.loads(line)[1] for line in bench.notes.read_text().splitlines()]
+    assert kinds[: kinds.index("request")].count("up") == 3
     requests = read_notes(bench.notes, "request")
-    sent = {side: [str(r) for name, r in requests if name == side] for side in ("accel-0", "-0")}
-    assert sent["accel-0"] == sent["-0"] and len(set(sent["-0"])) == len(sent["-0"])
+    # Four requests warm load 1 up and six load 4. Only a warm-up has replies this short.
+    assert Counter(name for name, _ in requests[:30]) == {"-3": 10, "accel-3": 10, "accel-5": 10}
+    assert (
+        max(body["max_tokens"] for _, body in requests[:30]) <= 64 < requests[30][1]["max_tokens"]
+    )
+    shape = [body for name, body in requests if name == "-3"]
+    assert {(len(body["prompt"]), body["temperature"]) for body in shape} == {(128, 0)}
+    assert "3.5 µs to launch a kernel" in (bench.output / "results.md").read_text()
     assert (bench.output / "results.png").read_bytes().startswith(b"\x89PNG")
     assert not bench.survivors()
 
 
+def test_starting_engines_are_paused_while_one_times_itself_even_if_it_dies(bench):
+    faults = {"-3": "slow", "accel-3": "time", "accel-5": "die-timing"}
+    flags = ["--sides=*-k3,ours-k5", "--loads=1", "--requests=1", "--max-engines=3"]
+    assert bench.start("llama-1b", *flags, faults=faults).wait() == 1
+    stopped = ["stopped", "stopped"]
+    assert dict(read_notes(bench.notes, "timed")) == {"accel-3": stopped, "accel-5": stopped}
+    sides = bench.sides()
+    assert sides["stock-k3"].cells and sides["ours-k3"].cells and sides["ours-k5"].error
+    assert not bench.survivors()
+
+
 def test_failed_engines_cost_only_their_own_cells(bench):
-    faults = {"accel-5": "crash", "-5": "hang", "accel-7": "stall"}
-    flags = ["--sides=*-k5,*-k7", "--max-engines=4", "--start-timeout=20", "--timeout=5"]
-    assert bench.start("llama-1b", *flags, "--seconds=0.1", faults=faults).wait() == 1
+    faults = {"accel-5": "crash", "-5": "hang"}
+    flags = ["--sides=*-k5,stock-k7", "--max-engines=4", "--start-timeout=20", "--requests=1"]
+    assert bench.start("llama-1b", *flags, faults=faults).wait() == 1
     sides = bench.sides()
     assert sides["ours-k5"].error.endswith("torch.OutOfMemoryError: CUDA out of memory")
     assert sides["stock-k5"].error == "It did not start within 20 s"
-    assert "did not answer" in sides["ours-k7"].error and sides["ours-k7"].cell(1)
     assert sides["stock-k7"].error is None and len(sides["stock-k7"].cells) == 2
     assert "out of memory" in (bench.output / "logs" / sides["ours-k5"].log).read_text()
     assert not bench.survivors()
 
 
-def test_pair_counts_tokens_and_acceptance_of_measured_prompts_only(bench):
-    flags = ["--sides=*-k3", "--loads=1,2", "--max-engines=2", "--steady"]
-    assert bench.start("pair", *flags).wait() == 0
+def test_an_engine_that_stalls_is_given_up(bench):
+    flags = ["--sides=ours-k3", "--workloads=penalty", "--timeout=2"]
+    assert bench.start("llama-1b", *flags, faults={"accel-3": "stall"}).wait() == 1
+    assert "did not answer within 2 s" in bench.sides()["ours-k3"].error
+
+
+def test_acceptance_is_counted_by_category_for_measured_prompts_only(bench):
+    flags = ["--sides=*-k3", "--loads=1", "--requests=2", "--turns=2", "--steady"]
+    assert bench.start("pair", *flags, "--max-engines=2").wait() == 0
     ours = bench.sides()["ours-k3"]
-    assert ours.cell(1).acceptance_by_category == {"code": 2, "chat": 1}
-    assert ours.cell(1).acceptance == ours.cell(2).acceptance == 1.5
-    assert ours.cell(1).round_share == 0.8
-    assert [(r.line, r.tokens, r.gap) for r in ours.replies if r.load == 1] == [
-        (line, 3, 0) for line in (1, 2, 3, 4)
-    ]
+    (cell,) = ours.cells
+    assert cell.acceptance_by_category == {"code": 2, "chat": 1} and cell.acceptance == 1.5
+    replies = sorted((reply.line, reply.tokens, reply.gap) for reply in ours.replies)
+    assert replies == [(line, 3, 0) for line in (1, 2, 3, 4)]
     requests = read_notes(bench.notes, "request")
-    assert len({body["cache_salt"] for _, body in requests}) == len(requests)
-    order = [name for name, body in requests if len(body["messages"][0]["content"]) == 6]
-    assert order[:8] == ["-3"] * 2 + ["accel-3"] * 4 + ["-3"] * 2
-    assert not bench.survivors()
+    order = [name for name, body in requests if "lap" in body["cache_salt"]]
+    assert order == ["-3"] * 2 + ["accel-3"] * 4 + ["-3"] * 2
+    assert "Acceptance in" in (bench.output / "results.md").read_text()
 
 
 def test_wrong_text_fails_the_command(bench):
@@ -181,7 +190,7 @@ def test_cells_after_the_time_limit_are_left_out(bench):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signal_leaves_earlier_waves_and_no_process(bench, number):
-    flags = ["--sides=ours-k3,ours-plain", "--max-engines=1", "--seconds=0.1"]
+    flags = ["--sides=ours-k3,ours-plain", "--max-engines=1", "--requests=1"]
     process = bench.start("llama-1b", *flags, faults={"accel-0": "hang"})
     deadline = time.monotonic() + 120
     while len(read_notes(bench.notes, "pids")) < 2:

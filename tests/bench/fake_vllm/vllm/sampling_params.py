@@ -1,4 +1,0 @@
-from types import SimpleNamespace
-
-SamplingParams = SimpleNamespace
-RequestOutputKind = SimpleNamespace(DELTA=1)

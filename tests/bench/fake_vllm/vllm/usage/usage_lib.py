@@ -1,2 +1,0 @@
-class UsageContext:
-    LLM_CLASS = 1

@@ -1,5 +1,0 @@
-from types import SimpleNamespace
-
-
-def FlexibleArgumentParser(prog):
-    return SimpleNamespace(parse_args=lambda: None)

@@ -1,1 +1,0 @@
-StatLoggerBase = object
