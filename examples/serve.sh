@@ -6,8 +6,7 @@ cd "$(dirname "$0")/.."
 port=${1:-8000}
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 speculation='"method": "auto", "model": "examples/smollm2-eagle"'
-command=(vllm serve "$model" --host 127.0.0.1 --port "$port"
-  --enable-auto-tool-choice --tool-call-parser hermes)
+command=(vllm serve "$model" --host 127.0.0.1 --port "$port")
 
 if ! python -c 'import sys, vllm_accel; sys.exit(vllm_accel.register() is None)'; then
   # Every graph is captured on the CPU, so small limits keep the start short.
