@@ -41,6 +41,8 @@ VISION_KERNELS = "other kernels or graphs for the vision tower"
 VISION = model("qwen3_5", "Qwen3_5ForConditionalGeneration") | {"max_model_len": 512}
 SLIM = "this ModelSlim checkpoint"
 QUAROT = modelslim(optional={"quarot": {"rotation_map": {"global_rotation": "q.safetensors"}}})
+SMOOTHED = modelslim(**{"model.layers.0.post_attention_layernorm.bias": "FLOAT"})
+CHANGED_INPUTS = "LoRA on a rotated or smoothed checkpoint"
 PACKED = {"format": "pack-quantized"}
 ONLINE = {"linear": "fp8_per_tensor"}
 # The refusal's name, what its message must quote, and the engine's arguments.
@@ -177,6 +179,8 @@ CASES = [
     ),
     ("more ranks than devices", "64 ranks", {"tensor_parallel_size": 2, "data_parallel_size": 32}),
     ("LoRA on experts or vision towers", "--enable-lora", qwen3_moe() | {"enable_lora": True}),
+    (CHANGED_INPUTS, "QuaRot", QUAROT | {"enable_lora": True}),
+    (CHANGED_INPUTS, "smoothing", SMOOTHED | {"enable_lora": True}),
     ("sleep mode", "--enable-sleep-mode", {"enable_sleep_mode": True}),
     ("connectors", "--kv-offloading-size", {"kv_offloading_size": 1}),
     ("weight offloading", "--cpu-offload-gb", {"cpu_offload_gb": 1}),
@@ -216,6 +220,7 @@ def test_refused_by_name(configure, name, quoted, arguments):
         eagle(method="eagle3"),
         qwen3_moe() | eagle(),
         QUAROT | eagle(method="eagle3"),
+        modelslim(**{"model.layers.0.self_attn.q_proj.bias": "FLOAT"}) | {"enable_lora": True},
         modelslim(kv_cache_type=None) | {"quantization": "ascend"} | eagle(),
         # An older ModelSlim copies the source model's config.json as it is.
         modelslim() | llama(quantization_config={"quant_method": "fp8"}),

@@ -8,7 +8,6 @@ from vllm_accel.backends.npu.layer_check import check_layers
 from vllm_accel.backends.npu.modelslim.config import ModelSlimConfig
 from vllm_accel.backends.npu.modelslim.model import adapt_layers
 from vllm_accel.backends.npu.modelslim.rotation import load_unrotated
-from vllm_accel.compat import npu as npu_compat
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
 
 def prepare_model(model: nn.Module, config: "VllmConfig", own_config: "ModelConfig") -> None:
     check_layers(model)
-    npu_compat.clear_deep_stack_in_graphs(model)
     if not isinstance(checkpoint := config.quant_config, ModelSlimConfig):
         return
     if own_config.quantization == checkpoint.get_name():  # the target, or its MTP drafter

@@ -57,6 +57,21 @@ def drafter_misses_rotation(config: "VllmConfig") -> str:
     return ", ".join(key for key in ("norm_before_fc", "fc_norm") if settings.get(key))
 
 
+def adapters_miss_changed_inputs(config: "VllmConfig") -> str:
+    """An adapter expects the original model's activations, which these checkpoints change."""
+    if config.lora_config is None or (description := _modelslim_description(config)) is None:
+        return ""
+    if description.rotation_file:
+        return "--enable-lora with QuaRot"
+    # An RMSNorm has no bias until smoothing gives it one. Smoothing also rescales its output.
+    has_rms_norms = hasattr(config.model_config.hf_text_config, "rms_norm_eps")
+    norms = ("input_layernorm", "post_attention_layernorm")
+    shifted = has_rms_norms and any(layer.endswith(norms) for layer in description.biased)
+    if shifted or any(description.smoothed_norms.values()):
+        return "--enable-lora with smoothing"
+    return ""
+
+
 def _other_schemes(settings: dict[str, Any]) -> Iterator[str]:
     yield from (key for key in ("kv_cache_scheme", "transform_config") if settings.get(key))
     # Many a dense checkpoint has this section, only to say how few of its weights are zero.

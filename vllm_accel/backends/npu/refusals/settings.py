@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_accel.backends.npu import ranks
+from vllm_accel.backends.npu import ranks, weight_limits
 from vllm_accel.backends.npu.refusals.base import (
     DROP,
     SPECULATIVE_METHODS,
@@ -207,6 +207,11 @@ REFUSALS = (
         "LoRA on experts or vision towers",
         _other_lora,
         "Merge the adapter into the weights.",
+    ),
+    Refusal(
+        "LoRA on a rotated or smoothed checkpoint",
+        weight_limits.adapters_miss_changed_inputs,
+        "Merge the adapter into the weights before quantising, or serve the 16-bit model.",
     ),
     Refusal(
         "sleep mode",
