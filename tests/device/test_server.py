@@ -17,6 +17,7 @@ from tests.device.kit import checks
 from tests.device.kit.drafters import TrainedEagle
 from tests.device.kit.records import Ask, Reply, Round
 from tests.device.kit.server import ROOT, Limits, Server
+from tests.device.soak.rounding import round_weights_to_fp8
 from tests.device.soak.suite import Scale, Soak, record, verdict  # noqa: F401
 
 MODEL = os.getenv("VLLM_ACCEL_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -26,9 +27,9 @@ QUESTIONS = ("Write a Python function that adds two numbers.", "Explain what a s
 # Thirty layers in bf16 stray further than the tiny models' two.
 TIE_MARGIN = 0.2
 FLAGS = []
-# The judge keeps the unquantised weights, so the margin must also hold the quantisation's error.
-if quantization := os.getenv("VLLM_ACCEL_TEST_QUANTIZATION"):
-    FLAGS, TIE_MARGIN = [f"--quantization={quantization}"], 0.8
+# The margin must also hold the rounding of activations, and of weights unless they are fp8.
+if QUANTIZATION := os.getenv("VLLM_ACCEL_TEST_QUANTIZATION"):
+    FLAGS, TIE_MARGIN = [f"--quantization={QUANTIZATION}"], 0.8
 LIMITS = Limits(64, max_model_len=512, max_num_batched_tokens=640, cache_tokens=5120, ceiling=7)
 SCALE = Scale((1000,) * 5, longest_reply=32, crowd_reply=104, patience_s=90, tie_margin=TIE_MARGIN)
 SIMULATED_LIMITS = Limits(2, 320, max_num_batched_tokens=64, cache_tokens=384, ceiling=K)
@@ -48,7 +49,10 @@ def server(device, log):
 
 @pytest.fixture(scope="module")
 def target():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if QUANTIZATION in ("fp8", "fp8_per_tensor"):
+        round_weights_to_fp8(model)
+    return model
 
 
 @pytest.fixture(scope="module")
