@@ -1,18 +1,21 @@
-"""The lean drafter's 4-bit product, after its memory was discarded."""
+"""The lean drafter's 4-bit weights, after their memory was discarded."""
 
+import pytest
 import torch
 
 
-def test_loading_a_weight_restores_everything_that_a_product_reads(where):
-    from vllm_accel.backends.cuda.int4 import Int4Matmul
+@pytest.mark.parametrize("sensitive", [False, True])
+def test_loading_a_weight_restores_everything_that_a_product_reads(where, sensitive):
+    from vllm_accel.backends.cuda.int4 import Int4Matmul, kernel
 
     # So many inputs that they are split between programs, which count their arrivals.
-    weight = torch.randn(64, 2048, dtype=torch.float16, device=where)
-    x = torch.randn(2, 2048, dtype=torch.float16, device=where)
-    multiply = Int4Matmul(weight)
-    expected = multiply(x)
-    for value in vars(multiply).values():
-        if isinstance(value, torch.Tensor):
-            value.fill_(100)
-    multiply.load(weight)
-    assert torch.equal(multiply(-x), -expected)
+    weight = torch.randn(kernel.WIDEST, 2048, dtype=torch.float16, device=where)
+    fresh, woken = Int4Matmul(weight, sensitive), Int4Matmul(weight, sensitive)
+    tensors = {name: t for name, t in vars(woken).items() if isinstance(t, torch.Tensor)}
+    for tensor in tensors.values():
+        tensor.fill_(100)
+    woken.load(weight)
+    for name, tensor in tensors.items():
+        assert torch.equal(tensor, getattr(fresh, name)), name
+    if where.type == "cuda":  # Triton's interpreter cannot run the kernel's assembly.
+        assert torch.equal(woken(weight[:2]), fresh(weight[:2]))

@@ -120,27 +120,27 @@ def dispatching_to(agreement: object) -> AbstractContextManager[None]:
 
 _GPU, _MAMBA = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba"
 _FLA = "vllm.third_party.flash_linear_attention.ops"
-# By module, the kernel parameters that are a count of the batch or a slice at some row of it.
+# A batch of over 1 GiB of logits is verified in slices.
+_SLICED_BY_VERIFY = (
+    "idx_mapping_ptr expanded_idx_mapping_ptr expanded_local_pos_ptr pos_ptr req_ids_ptr "
+    "draft_sampled_ptr input_ids_ptr token_ids_ptr"
+)
+# By module, the kernel parameters that change with the batch: its counts, and pointers into it.
 _BATCH_PARAMETERS = {
     f"{_GPU}.sample.logprob": "topk topk_ids_stride topk_ids_ptr token_ids_ptr",
-    f"{_GPU}.spec_decode.rejection_sampler": "num_logits",
-    f"{_MAMBA}.ops.causal_conv1d": "batch cache_indices_ptr conv_state_indices_ptr "
+    f"{_MAMBA}.ops.causal_conv1d": "cache_indices_ptr conv_state_indices_ptr "
     "has_initial_states_ptr num_accepted_tokens_ptr query_start_loc_ptr",
-    f"{_MAMBA}.ops.gather_initial_states": "has_initial_state_ptr",
     f"{_FLA}.fused_gdn_prefill_post_conv": "L a_ptr b_ptr stride_a_tok stride_b_tok",
     f"{_FLA}.fused_sigmoid_gating": "a b cu_seqlens ssm_state_indices num_accepted_tokens",
     "vllm.model_executor.layers.fused_moe.fused_moe": "EM num_valid_tokens",
     "vllm.v1.attention.ops.triton_unified_attention": "num_seqs",
-    # A batch of over 1 GiB of logits is verified in slices.
-    **dict.fromkeys(
-        (
-            f"{_GPU}.spec_decode.rejection_sampler_utils",
-            *(f"{_GPU}.sample.{name}" for name in ("bad_words", "gumbel", "logit_bias")),
-            *(f"{_GPU}.sample.{name}" for name in ("min_p", "penalties", "thinking_budget")),
-        ),
-        "idx_mapping_ptr expanded_idx_mapping_ptr expanded_local_pos_ptr pos_ptr req_ids_ptr "
-        "draft_sampled_ptr input_ids_ptr token_ids_ptr",
-    ),
+    f"{_GPU}.spec_decode.rejection_sampler_utils": _SLICED_BY_VERIFY,
+    f"{_GPU}.sample.bad_words": _SLICED_BY_VERIFY,
+    f"{_GPU}.sample.gumbel": _SLICED_BY_VERIFY,
+    f"{_GPU}.sample.logit_bias": _SLICED_BY_VERIFY,
+    f"{_GPU}.sample.min_p": _SLICED_BY_VERIFY,
+    f"{_GPU}.sample.penalties": _SLICED_BY_VERIFY,
+    f"{_GPU}.sample.thinking_budget": _SLICED_BY_VERIFY,
 }
 
 

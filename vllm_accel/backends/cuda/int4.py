@@ -47,14 +47,15 @@ def _(x, words, scales, arrivals, outputs, original, max_rows):
 
 
 class Int4Matmul(LowPrecisionMatmul):
-    """A sensitive weight gets a second set of codes, for what the first rounded away."""
+    """A sensitive weight gets 8 bits: a second set of codes holds the first one's error."""
 
     def __init__(self, weight: torch.Tensor, sensitive: bool = False) -> None:
         self.bits = 8 if sensitive else 4
         self._max_rows = MAX_ROWS[self.bits]
         self._outputs, inputs = weight.shape
         tiles = round_up(self._outputs, kernel.WIDEST) // _TILE
-        shape = tiles, self.bits // 4 * cdiv(inputs, _STEP), _TILE
+        code_sets = 2 if sensitive else 1
+        shape = (tiles, code_sets * cdiv(inputs, _STEP), _TILE)
         self._words = torch.zeros(*shape, 64, dtype=torch.int16, device=weight.device)
         self._scales = torch.zeros(shape, dtype=torch.int32, device=weight.device)
         self._arrivals = kernel.new_arrivals(weight.device)
@@ -73,32 +74,37 @@ class Int4Matmul(LowPrecisionMatmul):
             codes, scales = round_weight(rows, 4, kernel.GROUP)
             if self.bits == 8:
                 errors = rows - codes * scales.float().repeat_interleave(kernel.GROUP, 1)
-                second = round_weight(errors.to(rows.dtype), 4, kernel.GROUP)
-                codes, scales = torch.cat([codes, second[0]], 1), torch.cat([scales, second[1]], 1)
-            for old, new in zip(
-                (self._words, self._scales), kernel.pack(codes, scales), strict=True
-            ):
-                old.narrow(0, index * _TILES_AT_ONCE, len(new)).copy_(new)
+                error_codes, error_scales = round_weight(errors.to(rows.dtype), 4, kernel.GROUP)
+                codes = torch.cat([codes, error_codes], 1)
+                scales = torch.cat([scales, error_scales], 1)
+            words, packed_scales = kernel.pack(codes, scales)
+            tiles = slice(index * _TILES_AT_ONCE, index * _TILES_AT_ONCE + len(words))
+            self._words[tiles].copy_(words)
+            self._scales[tiles].copy_(packed_scales)
 
     def choose_row_limit(self, original: torch.Tensor) -> None:
         if original.numel() < _MIN_TIMED_WEIGHTS or self._words.shape in _measured_rows:
             return
         # Between two drafts, the target's pass pushes these weights out of the L2 cache.
         cache_bytes = torch.cuda.get_device_properties(original.device).L2_cache_size
-        other = torch.zeros(2 * cache_bytes // 4, device=original.device)
+        cache_filler = torch.zeros(2 * cache_bytes // 4, device=original.device)
 
         def from_memory(multiply: partial[torch.Tensor]) -> None:
             for _ in range(_TIMED_CALLS):
-                other.sum()
+                cache_filler.sum()
                 multiply()
 
         limit = 0
-        for rows in (rows for rows in kernel.LAUNCHES if rows <= self._max_rows):
+        for rows in kernel.LAUNCHES:
+            if rows > self._max_rows:
+                continue
             x = original.new_ones(rows, original.shape[1])
-            both = partial(self, x), partial(functional.linear, x, original)
-            for multiply in both:
-                multiply()
-            ours, theirs = timing.time_from_graphs(*(partial(from_memory, each) for each in both))
+            with_int4, with_cublas = partial(self, x), partial(functional.linear, x, original)
+            with_int4()  # A capture cannot compile a kernel or set cuBLAS up.
+            with_cublas()
+            ours, theirs = timing.time_from_graphs(
+                partial(from_memory, with_int4), partial(from_memory, with_cublas)
+            )
             if ours > theirs:
                 logger.info(
                     "vllm_accel: the lean drafter's %d x %d layers use their original weights "
