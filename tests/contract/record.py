@@ -31,14 +31,19 @@ PATCHED = f"""
     vllm.engine.arg_utils:EngineArgs.create_model_config
     vllm.engine.arg_utils:EngineArgs.create_speculative_config
     vllm.entrypoints.launchers.launcher:serve_http
+    vllm.lora.model_manager:LoRAModelManager.activate_adapter
     vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model
     vllm.sampling_params:BeamSearchParams.configure_logprobs
     vllm.transformers_utils.config:maybe_override_with_speculators
     vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args
     vllm.v1.engine.async_llm:AsyncLLM.do_log_stats
+    vllm.v1.engine.input_processor:InputProcessor.process_inputs
     vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness
     vllm.v1.engine.utils:launch_core_engines
+    vllm.v1.executor.multiproc_executor:MultiprocExecutor.start_worker_monitor
+    vllm.v1.executor.multiproc_executor:WorkerProc._execute_worker_rpc
     vllm.v1.kv_cache_interface:create_kv_cache_views
+    vllm.v1.serial_utils:run_method
     {GPU}.attn_utils:get_attn_cg_support
     {GPU}.dp_utils:dispatch_cg_and_sync_dp
 """.split()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.utils.math_utils import cdiv
 
 from vllm_accel.round import kernels, processors
 from vllm_accel.round.buffers import FIRST_TOKEN, NUM_DRAFTED, NUM_REJECTED, NUM_SAMPLED
@@ -105,7 +106,7 @@ def _drafts_before(token: int) -> list[int]:
 
 def _random_bits(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Words [rows, num_words], and their bits [rows, vocab_size]."""
-    words = torch.randint(-(2**31), 2**31, (rows, -(-_VOCAB // 32)), dtype=torch.int32)
+    words = torch.randint(-(2**31), 2**31, (rows, cdiv(_VOCAB, 32)), dtype=torch.int32)
     return words, (words[..., None] >> torch.arange(32) & 1).flatten(1)[:, :_VOCAB].bool()
 
 
@@ -114,7 +115,13 @@ def grammar(device: torch.device) -> None:
     (words, allowed), expected = _random_bits(3), torch.randn(6, _VOCAB).bfloat16()
     logits = expected.to(device)
     processors._grammar_kernel[6, 2](
-        *(logits, _VOCAB, ints([-1, 0], device), words.to(device), words.shape[1], _VOCAB, 3),
+        logits_ptr=logits,
+        logits_stride=_VOCAB,
+        first_mask_ptr=ints([-1, 0], device),
+        bitmask_ptr=words.to(device),
+        num_words=words.shape[1],
+        vocab_size=_VOCAB,
+        query_len=3,
         BLOCK=2048,
     )
     expected[3:].masked_fill_(~allowed, -torch.inf)
@@ -129,8 +136,14 @@ def penalties(device: torch.device) -> None:
     # As in `SamplingSettings`, index -1 can be read.
     vectors = [torch.nn.functional.pad(row, (4, 0)).to(device)[4:] for row in settings]
     processors._penalties_kernel[9, 2](
-        *(logits, *_paths(device), *vectors, words.to(device), words.shape[1]),
-        *(counts.to(device), _VOCAB, 3),
+        logits,
+        *_paths(device),
+        *vectors,
+        in_prompt_ptr=words.to(device),
+        num_words=words.shape[1],
+        counts_ptr=counts.to(device),
+        vocab_size=_VOCAB,
+        query_len=3,
         BLOCK=2048,
     )
     for token, (row, request) in enumerate(zip(expected[:6], _REQUESTS, strict=False)):
@@ -148,10 +161,19 @@ def bad_words(device: torch.device) -> None:
     """Request 0 forbids "6 9 30" and "40". Request 1 forbids "5 2060 7 50"."""
     logits = torch.zeros(9, _VOCAB, device=device)
     processors._bad_words_kernel[(9,)](
-        *(logits, *_paths(device), ints([2, 1], device), ints([[0, 3, 4], [0, 4, 0]], device), 3),
-        *(ints([[6, 9, 30, 40], [5, 2060, 7, 50]], device), 4),
-        *(ints([[1, 2, 6], [3, 4, 5]], device), 3, ints([1, 2], device), ints([3, 3], device)),
-        *(_VOCAB, 3),
+        logits,
+        *_paths(device),
+        num_words_ptr=ints([2, 1], device),
+        word_starts_ptr=ints([[0, 3, 4], [0, 4, 0]], device),
+        word_starts_stride=3,
+        word_tokens_ptr=ints([[6, 9, 30, 40], [5, 2060, 7, 50]], device),
+        word_tokens_stride=4,
+        history_ptr=ints([[1, 2, 6], [3, 4, 5]], device),
+        history_stride=3,
+        prompt_len_ptr=ints([1, 2], device),
+        total_len_ptr=ints([3, 3], device),
+        vocab_size=_VOCAB,
+        query_len=3,
         num_warps=1,
     )
     expect_equal(logits.cpu().nonzero(), [[2, 50], [3, 40], [4, 40], [5, 30], [5, 40]])

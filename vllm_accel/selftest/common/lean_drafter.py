@@ -53,8 +53,13 @@ def best_tokens(device: torch.device) -> None:
     approximate = (weight[best].float() @ weight[:_FREQUENT].float().T).bfloat16()
     tokens = torch.arange(_VOCAB, dtype=torch.int32).to(device)
     candidates = kernels.top_candidates(
-        *(approximate.to(device), tokens[:_FREQUENT].view(2, -1), tokens),
-        *(weight.to(device), weight[best].to(device), requests, vocab.table),
+        approx_logits=approximate.to(device),
+        frequent_vocab=tokens[:_FREQUENT].view(2, -1),
+        tokens=tokens,
+        weight=weight.to(device),
+        hidden=weight[best].to(device),
+        idx_mapping=requests,
+        request_vocab=vocab.table,
     )
     expect_equal(kernels.argmax_candidates(candidates), best)
 

@@ -37,9 +37,24 @@ def _grown(device: torch.device) -> tuple[TreeStorage, Tensor]:
         candidates = torch.tensor([[(p, token) for token, p in each.items()] for each in children])
         candidates[..., 0].log_()
         kernels.grow_kernel[(1,)](
-            *(*pool, candidates.to(device), chains[1:], request, ints([126], device, long)),
-            *(ints([[1, 2], [5, 3]], device), 2, input_ids, positions, slots, requests, parents),
-            *(seq_lens, ancestors, level, _DEPTH, len(children), _WIDTH),
+            *pool,
+            candidates_ptr=candidates.to(device),
+            chain_ptr=chains[1:],
+            idx_mapping_ptr=request,
+            last_positions_ptr=ints([126], device, long),
+            block_table_ptr=ints([[1, 2], [5, 3]], device),
+            block_table_stride=2,
+            input_ids_ptr=input_ids,
+            positions_ptr=positions,
+            slot_mapping_ptr=slots,
+            expanded_idx_mapping_ptr=requests,
+            parent_tokens_ptr=parents,
+            seq_lens_ptr=seq_lens,
+            ancestors_ptr=ancestors,
+            level=level,
+            draft_depth=_DEPTH,
+            frontier=len(children),
+            width=_WIDTH,
             BLOCK_SIZE=128,
             COUNT=4,
             PADDED_COUNT=4,
@@ -71,11 +86,8 @@ def growing(device: torch.device) -> None:
 @check(f"{TREES}, and silently", NO_TREES)
 def accepted_path(device: torch.device) -> None:
     """The target draws 11, 30 and 77, so nodes 4 and 5 move to places 1 and 2."""
-    (storage, chains), shape, long = (
-        _grown(device),
-        RoundShape(1, DraftShape(_DEPTH, len(_TOKENS) - 1)),
-        torch.int64,
-    )
+    storage, chains = _grown(device)
+    shape, long = RoundShape(1, DraftShape(_DEPTH, len(_TOKENS) - 1)), torch.int64
     expected, hidden = normal(3, 2, 16, 128), normal(8, 64)  # the cache is [blocks, heads, 16, 128]
     layer, moved = stand_in(kv_cache=expected.to(device)), hidden.to(device)
     verifier = TreeVerifier(storage, [(layer, 0)], chains, None)
