@@ -14,6 +14,7 @@ signatures:
   vllm.engine.arg_utils:EngineArgs.create_speculative_config: self, target_model_config, target_parallel_config
   vllm.entrypoints.launchers.launcher:serve_http: app, sock, enable_ssl_refresh=False, peer_loads=None,
     **uvicorn_kwargs
+  vllm.lora.model_manager:LoRAModelManager.activate_adapter: self, lora_id
   vllm.lora.punica_wrapper.punica_base:PunicaWrapperABC.apply_lora_full_linear: self, y, x,
     weight_stacked, bias_stacked, module_enabled
   vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase.__init__: self, max_num_batched_tokens,
@@ -184,8 +185,13 @@ signatures:
   vllm.v1.core.sched.scheduler:Scheduler.schedule: self, throttle_prefills=False
   vllm.v1.core.sched.scheduler:Scheduler.update_from_output: self, scheduler_output, model_runner_output
   vllm.v1.engine.async_llm:AsyncLLM.do_log_stats: self
+  vllm.v1.engine.input_processor:InputProcessor.process_inputs: self, request_id, prompt, params,
+    supported_tasks, arrival_time=None, lora_request=None, tokenization_kwargs=None, trace_headers=None,
+    priority=0, data_parallel_rank=None, resumable=False, session_id=None, kv_hints=None
   vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness: self
   vllm.v1.engine.utils:launch_core_engines: vllm_config, executor_class, collect_stats, addresses
+  vllm.v1.executor.multiproc_executor:MultiprocExecutor.start_worker_monitor: self, inline=False
+  vllm.v1.executor.multiproc_executor:WorkerProc._execute_worker_rpc: self, rpc_request
   vllm.v1.kv_cache_interface:create_kv_cache_views: raw, spec, num_blocks, layout, kv_cache_tensor,
     kernel_block_size=None
   vllm.v1.outputs:AsyncModelRunnerOutput.get_kv_connector_output: self
@@ -193,6 +199,7 @@ signatures:
   vllm.v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton: logits, k, p
   vllm.v1.sample.ops.topk_topp_triton:is_supported: vocab_size
   vllm.v1.sample.ops.topk_topp_triton:reserve_workspace: device, rows, vocab
+  vllm.v1.serial_utils:run_method: obj, method, args, kwargs
   vllm.v1.worker.gpu.attn_utils:get_attn_cg_support: attn_groups, vllm_config, checked_layer_names=None
   vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.__init__: self, vllm_config, device, cudagraph_mode,
     decode_query_lens, lora_capture_cases=None, varlen_decode=False, ubatch_runner=None, decode_request_sizes=None
@@ -218,7 +225,6 @@ signatures:
   vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model: self, scheduler_output, intermediate_tensors=None,
     dummy_run=False, skip_attn_for_dummy_run=False, is_profile=False, context_len=0, valid_dummy_state_slots=False,
     randomize_inputs=False
-  vllm.v1.worker.gpu.model_runner:GPUModelRunner.finish_requests: self, scheduler_output
   vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache: self, kv_cache_config,
     is_profiling=False, kv_cache_allocation_context=None, extensible=False
   vllm.v1.worker.gpu.model_runner:GPUModelRunner.load_model: self, load_dummy_weights=False,
@@ -261,8 +267,6 @@ signatures:
     num_reqs
   vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator.__init__: self, vllm_config,
     device
-  vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator._generate_draft: self, num_reqs,
-    num_tokens_padded, attn_metadata, slot_mappings, num_tokens_across_dp, cudagraph_runtime_mode=CUDAGraphMode.NONE
   vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator._num_graph_context_tokens: self,
     num_reqs
   vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator._prepare_graph_replay: self,
@@ -283,8 +287,6 @@ signatures:
     max_num_tokens, max_model_len, sample_from_anchor=False, num_reqs_override=None
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator.__init__: self, vllm_config,
     device
-  vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator._generate_draft: self, num_reqs,
-    num_tokens_padded, attn_metadata, slot_mappings, num_tokens_across_dp, cudagraph_runtime_mode=CUDAGraphMode.NONE
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator._sample_sequential: self,
     num_reqs, head_hidden
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator.load_model: self, target_model
@@ -303,16 +305,20 @@ signatures:
   vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.add_request: self, req_index, new_req_data
   vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.capture: self
   vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.init_cudagraph_manager: self, cudagraph_mode
+  vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.on_requests_finished: self, finished_req_ids
   vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.propose: self, input_batch, attn_metadata,
     slot_mappings, last_hidden_states, aux_hidden_states, num_sampled, num_rejected, last_sampled,
     next_prefill_tokens, temperature, seeds, dp_sync_state=None, dummy_run=False, skip_attn_for_dummy_run=False,
     mm_inputs=None, is_profile=False, num_speculative_tokens=None
+  vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.__init__: self, vllm_config,
+    device
   vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator._build_drafter_attn_metadata: self,
     input_batch, attn_metadata, slot_mappings, cg_mode=CUDAGraphMode.NONE, for_capture=False
   vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator._build_uniform_attn_metadata: self,
     batch_desc, num_reqs, num_query_per_req, seq_lens_cpu_upper_bound, step, causal=True, dcp_local_seq_lens=None
   vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.compute_draft_logits: self,
     hidden_states, spec_step_idx
+  vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model: self, target_model
   vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.sample_draft: self, hidden_states,
     sample_src_positions, idx_mapping, temperature, seeds, draft_step, draft_logits, spec_step_idx=0,
     num_steps=1
@@ -348,10 +354,13 @@ signatures:
   vllm.v1.worker.gpu_worker:Worker._validate_profiler_config: self
   vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model: self
   vllm.v1.worker.gpu_worker:Worker.determine_available_memory: self
+  vllm.v1.worker.gpu_worker:Worker.execute_model: self, scheduler_output
   vllm.v1.worker.gpu_worker:Worker.finish_weight_update: self
   vllm.v1.worker.gpu_worker:Worker.init_device: self
   vllm.v1.worker.gpu_worker:Worker.initialize_from_config: self, kv_cache_config
   vllm.v1.worker.gpu_worker:Worker.load_model: self, *, load_dummy_weights=False
+  vllm.v1.worker.gpu_worker:Worker.reload_weights: self, weights_iterator=None, weights_path=None,
+    is_checkpoint_format=True
   vllm.v1.worker.gpu_worker:Worker.sleep: self, level=1
   vllm.v1.worker.gpu_worker:Worker.wake_up: self, tags=None
   vllm.v1.worker.mamba_utils:postprocess_mamba_fused_kernel: num_accepted_tokens_ptr, mamba_state_idx_ptr,
