@@ -65,7 +65,7 @@ def plan_sides(
             raise AccelError(f"{scope}= names no suite of this run. Choose {', '.join(labels)}.")
 
     sides: list[Side] = []
-    checkpoints = {}
+    checkpoints: dict[Path, Checkpoint] = {}
     for suite in chosen:
         if suite.widened_from:
             suite, widened = _widen(suite, scratch)

@@ -29,7 +29,7 @@ def write_widened(source: str, wide: Config, folder: Path, device: str) -> None:
         patterns = ["*.safetensors", *_SMALL_FILES]
         small_folder = Path(snapshot_download(source, allow_patterns=patterns))
     small = read_config(str(small_folder))
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for path in small_folder.glob("*.safetensors"):
         weights |= load_file(path)
     if not weights or any(name.endswith(".bias") for name in weights):
