@@ -1,15 +1,21 @@
 """A request at each of the worker's limits passes, and one beyond it is refused by name."""
 
+import asyncio
 import inspect
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.lora.dp_manager import DPLoRAManager
+from vllm.lora.request import LoRARequest
 from vllm.v1.worker.gpu import sample
 
+from vllm_accel.compat.front_end import refuse_lost_adapters
 from vllm_accel.config.requests import check_request
 
 VOCAB_SIZE, END, OTHER_END, PROMPT = 2048, 2000, 2001, [1, 2, 3]
@@ -64,3 +70,20 @@ def test_the_worker_has_no_other_limit():
         "total bad word tokens",
         "logprob_token_ids",
     }
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "cached_by_engine", "refused"),
+    [(True, [set()], False), (False, [{1}, {1, 2}], False), (False, [{1}, {2}], True)],
+)
+def test_an_adapter_must_be_cached_or_on_disk(tmp_path, on_disk, cached_by_engine, refused):
+    if on_disk:
+        (tmp_path / "adapter_config.json").touch()
+    client = AsyncMock()
+    client.call_utility_all_async.return_value = cached_by_engine
+    client.add_lora_async.side_effect = Exception("no adapter found")
+    refuse_lost_adapters()
+    admit = DPLoRAManager(client).ensure_loaded(LoRARequest("tuned", 1, str(tmp_path)))
+    with pytest.raises(VLLMValidationError, match="'tuned'") if refused else nullcontext():
+        asyncio.run(admit)
+    assert client.call_utility_all_async.called != on_disk

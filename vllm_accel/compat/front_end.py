@@ -1,5 +1,6 @@
 """Patches of vLLM's argument parsing and API server."""
 
+import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+    from vllm.lora.request import LoRARequest
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -185,6 +187,37 @@ def check_requests_last(check: Callable[[Any, int], None]) -> None:
         return request
 
     InputProcessor.process_inputs = process_checked
+
+
+@cache
+def refuse_lost_adapters() -> None:
+    """Refuse a request for an adapter that has left the worker's cache and whose files are gone.
+
+    The worker would read them in the middle of a step, and end the engine. This can go when that
+    fails only the request.
+    """
+    from vllm.exceptions import VLLMValidationError
+    from vllm.lora.dp_manager import DPLoRAManager
+
+    async def ensure_loaded(self: DPLoRAManager, request: "LoRARequest | None") -> None:
+        # Any other path may be a name on the Hub.
+        if request is None or not request.lora_path.startswith(("/", "~", ".")):
+            return
+        if os.path.exists(os.path.expanduser(f"{request.lora_path}/adapter_config.json")):
+            return
+        cached_by_engine = await self._client.call_utility_all_async("list_loras")
+        if all(request.lora_int_id in cached for cached in cached_by_engine):
+            return
+        try:
+            await self.add_lora(request)  # The workers' hosts may have files that this one lacks.
+        except Exception as error:
+            raise VLLMValidationError(
+                f"The LoRA adapter {request.lora_name!r} must be read again, and its files are "
+                "gone. Restore them, or raise --max-cpu-loras to keep every adapter in memory.",
+                parameter="model",
+            ) from error
+
+    DPLoRAManager.ensure_loaded = ensure_loaded
 
 
 @cache

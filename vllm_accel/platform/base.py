@@ -64,6 +64,7 @@ class AccelPlatform(Platform):
         front_end_compat.build_speculation_with(build_speculation)
         front_end_compat.allow_beam_allowlists(WORKER_CLASS)
         front_end_compat.check_requests_last(check_request)
+        front_end_compat.refuse_lost_adapters()
         front_end_compat.publish_with_log_stats(publish, WORKER_CLASS)
         front_end_compat.launch_engines_within(relay.receiving)
         processes_compat.end_children_with_parent()
