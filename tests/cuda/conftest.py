@@ -8,9 +8,24 @@ import pytest
 import torch
 
 
+def convert_by_torch(builder, source, dtype, rounding):
+    """The interpreter's own conversions to and from FP8 round otherwise than a GPU's."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    if source.dtype.scalar.is_fp8():
+        values = torch.tensor(source.data).view(torch.float8_e4m3fn).float()
+        return builder.cast_impl(TensorHandle(values.numpy(), tl.float32), dtype)
+    if not dtype.scalar.is_fp8():
+        return builder.cast_impl(source, dtype)
+    values = torch.tensor(builder.cast_impl(source, tl.float32).data).to(torch.float8_e4m3fn)
+    return TensorHandle(values.view(torch.uint8).numpy(), dtype.scalar)
+
+
 @pytest.fixture
 def where(monkeypatch):
     import triton
+    from triton.runtime import interpreter
 
     from vllm_accel.backends.cuda import hardware
 
@@ -19,7 +34,8 @@ def where(monkeypatch):
         from vllm_accel.simulator import triton_interpreter
 
         triton_interpreter.install()  # for bf16
-        monkeypatch.setattr(hardware, "describe", lambda _: hardware.Gpu(80, 18, 163 * 1024))
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", convert_by_torch)
+        monkeypatch.setattr(hardware, "describe", lambda _: hardware.Gpu(89, 18, 163 * 1024))
         return torch.device("cpu")
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, or TRITON_INTERPRET=1")

@@ -7,19 +7,25 @@ It patches torch and vLLM for good, so test_fused_target.py runs it as a script.
 import contextlib
 import json
 import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
 import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder
 
 for library in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
     sys.modules[f"vllm.{library}"] = ModuleType(library)
 sys.modules["vllm.compilation.backends"] = mock.Mock()  # Its passes need those libraries.
+sys.modules["flashinfer"] = None
 for op in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
-    setattr(torch.ops._C, f"cutlass_{op}", lambda capability: False)
+    setattr(torch.ops._C, f"cutlass_{op}", lambda capability: True)
 torch.ops._C.silu_and_mul = None
-torch.cuda.get_device_capability = lambda *_: (8, 0)
+torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, _: out.copy_(x / scale)
+torch.cuda.get_device_capability = lambda *_: (8, 9)
+torch.cuda.is_current_stream_capturing = lambda: False
 torch.cuda.CUDAGraph = mock.Mock
 torch.cuda.graph = mock.MagicMock()  # A capture then simply runs.
 
@@ -31,11 +37,11 @@ from vllm_accel.backends.cuda import CudaBackend, hardware
 from vllm_accel.platform.base import AccelPlatform
 
 
-class AmpereOnCpu(AccelPlatform, NonNvmlCudaPlatform):
+class AdaOnCpu(AccelPlatform, NonNvmlCudaPlatform):
     device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
     device_backend = classmethod(lambda _: CudaBackend())
-    get_device_capability = classmethod(lambda *_, **__: DeviceCapability(8, 0))
-    get_device_name = classmethod(lambda *_: "NVIDIA A100")
+    get_device_capability = classmethod(lambda *_, **__: DeviceCapability(8, 9))
+    get_device_name = classmethod(lambda *_: "NVIDIA L40S")
     get_device_total_memory = classmethod(lambda *_: 80 << 30)
     get_current_memory_usage = classmethod(lambda *_: 0)
     num_compute_units = classmethod(lambda *_: 8)
@@ -44,53 +50,72 @@ class AmpereOnCpu(AccelPlatform, NonNvmlCudaPlatform):
     graph_pool_handle = classmethod(lambda _: None)
 
 
-vllm.platforms._current_platform = AmpereOnCpu()
-hardware.describe = lambda _: hardware.Gpu(80, 1, 163 * 1024)
+vllm.platforms._current_platform = AdaOnCpu()
+hardware.describe = lambda _: hardware.Gpu(89, 1, 163 * 1024)
 
 import vllm.v1.worker.cpu.shm  # vLLM's own stand-ins for streams and events
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import (
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
+from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.worker.gpu.cudagraph_utils import _init_minimal_kv_cache_for_profiling
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from tests.cuda.conftest import convert_by_torch
 from tests.device.kit.models import Models
 from tests.device.kit.targets import Recipe
 from vllm_accel.backends import timing
+from vllm_accel.backends.fused_pass import Rotary
 from vllm_accel.config.gains import GRAPHS_OFF
+from vllm_accel.selftest.cuda import decoder, models
 from vllm_accel.simulator import triton_interpreter
-from vllm_accel.target import dense_model, shapes
+from vllm_accel.target import families, shapes
 from vllm_accel.target.target import FusedTarget
 from vllm_accel.worker.v2 import model_runner
 
+SMALL = {"head_size": 32, "hidden_size": 64}
+HYBRID = {"recurrent_layers": 1, "recurrent_heads": (1, 2), "recurrent_head_size": 32}
+
 
 @contextlib.contextmanager
-def started(folder, family, window=None):
+def started(folder, recipe, overrides=None, **arguments):
     """A runner with its weights and a small KV cache, and with graphs for 1 and 2 requests."""
-    Models(Recipe(family, head_size=32, hidden_size=64, window=window)).save(folder / family)
+    own, reference = Path(tempfile.mkdtemp(dir=folder)), Models(recipe)
+    reference.save(own)
+    settings = own / "target/config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | (overrides or {})))
     config = EngineArgs(
-        model=str(folder / family / "target"),
-        max_model_len=48,
+        model=str(own / "target"),
+        max_model_len=2048 if overrides else 48,
         max_num_seqs=2,
         max_num_batched_tokens=8,
         attention_backend="TRITON_ATTN",
+        moe_backend="triton",
+        enable_prefix_caching=False,
         enable_extensible_kv_cache=False,
         compilation_config={
             "mode": 0,
             "cudagraph_mode": "FULL_DECODE_ONLY",
             "custom_ops": ["none"],
         },
+        **arguments,
     ).create_engine_config()
     config.cache_config.kv_cache_layout = "LBNHC"
     with set_current_vllm_config(config), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        destroy_model_parallel()  # Only an MoE model gets an expert group.
         ensure_model_parallel_initialized(1, 1)
         runner = model_runner.AccelModelRunner(config, torch.device("cpu"))
         runner.load_model()
+        vllm.platforms.current_platform.update_block_size_for_backend(config)
         _init_minimal_kv_cache_for_profiling(runner)
         runner.model.set_aux_hidden_state_layers((0, 2))
         runner.use_aux_hidden_state_outputs = True
-        yield runner
+        yield runner, reference.target
 
 
 def outcome(fused):
@@ -114,28 +139,86 @@ def captured(runner):
     }
 
 
-def tried(runner, query_len=3):
-    fused = FusedTarget(runner, CudaBackend())
+def tried(runner, rows=1, query_len=3):
+    fused = FusedTarget(CudaBackend())
     with mock.patch.object(timing, "time_from_graphs", return_value=(2, 1)):
-        fused.choose([(1, query_len)])
+        fused.choose(runner.engine_parts(), [(rows, query_len)])
     return outcome(fused)
+
+
+def error_of_reading(runner, target, tokens=9):
+    """vLLM's FP8 and expert kernels need a GPU. So what we read of them runs in plain fp32."""
+    model, ids = families.read_model(runner.model, 48).model, torch.arange(tokens)
+    sizes = models.Sizes(128, 0, 2, 1, model.layers[0].mixer.head_size)
+    batch, sees = models.make_batch(sizes, torch.float32, [tokens], tokens, layers=2)
+    batch = batch._replace(embeddings=runner.model.embed_input_ids(ids))
+    ours, theirs = decoder.forward(model, batch, sees)[0], target.model(ids[None])[0][0]
+    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median().item()
+
+
+def scaled_by_position(rotary):
+    """As Ministral 3 scales its queries: not at all below some position."""
+    forward = rotary.forward
+
+    def scaled(positions, query, key):
+        query, key = forward(positions, query, key)
+        return query * torch.where(positions < 40, 1, 3)[:, None].to(query.dtype), key
+
+    return mock.patch.object(rotary, "forward", scaled)
+
+
+def dense_cases(folder):
+    with started(folder, Recipe("qwen2", window=24, **SMALL)) as (runner, _):
+        yield "qwen2", captured(runner)
+    with started(folder, Recipe("qwen3", **SMALL)) as (runner, _):
+        yield "qwen3", tried(runner)
+        layer = runner.model.model.layers[1]
+        rotary = layer.self_attn.rotary_emb
+        with mock.patch.object(
+            families, "native_rotary", lambda _: Rotary(rotary.cos_sin_cache[1:])
+        ):
+            yield "wrong positions", tried(runner, query_len=1)
+        with scaled_by_position(rotary):
+            yield "scaled late positions", tried(runner, query_len=1)
+        with mock.patch.object(layer.mlp.down_proj, "quant_method"):
+            yield "quantised", tried(runner)
+        with mock.patch.object(families, "_mlp", side_effect=KeyError):
+            yield "unreadable", tried(runner)
+        runner.vllm_config.additional_config = {"vllm_accel": {"fused_target": False}}
+        yield "switched off", tried(runner)
+    with started(folder, Recipe("qwen3", **SMALL), kv_cache_dtype="fp8") as (runner, _):
+        yield "fp8 cache", tried(runner, rows=2)
+    factors = dict.fromkeys(["short_factor", "long_factor"], [1.0] * 16)
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 1024}
+    longrope = {"rope_parameters": rope | factors}
+    with started(folder, Recipe("qwen3", **SMALL), longrope) as (runner, _):
+        yield "longrope", tried(runner)
+    named_llama = {"architectures": ["LlamaForCausalLM"]}
+    with started(folder, Recipe("ministral3", **SMALL), named_llama) as (runner, _):
+        yield "named llama", tried(runner)
+
+
+def other_cases(folder):
+    readings = (
+        ("qwen3", "static"),
+        ("qwen3_moe", None),
+        ("qwen3_moe", "block"),
+        ("qwen3_moe", "channel"),
+    )
+    for family, fp8 in readings:
+        with started(folder, Recipe(family, fp8=fp8)) as (runner, target):
+            yield f"{family}, {fp8}", error_of_reading(runner, target)
+    hybrid = Recipe("qwen3_5_text", head_size=256, hidden_size=64, **HYBRID)
+    with started(folder, hybrid, gdn_prefill_backend="triton") as (runner, _):
+        yield "qwen3.5", tried(runner, rows=2, query_len=1)
 
 
 def main(folder):
     triton_interpreter.install()  # for bf16
+    InterpreterBuilder.create_fp_to_fp = convert_by_torch
+    fused_recurrent.exp = lambda x: tl.exp(x)  # The interpreter misses an alias of `tl.exp`.
     init_workspace_manager(torch.device("cpu"))
-    found = {}
-    with started(folder, "qwen2", window=24) as runner:
-        found["qwen2"] = captured(runner)
-    with started(folder, "qwen3") as runner:
-        found["qwen3"] = tried(runner)
-        rotations = dense_model._rotations
-        with mock.patch.object(dense_model, "_rotations", lambda *a: rotations(*a)[1:]):
-            found["wrong positions"] = tried(runner, query_len=1)
-        with mock.patch.object(runner.model.model.layers[1].mlp.down_proj, "quant_method"):
-            found["quantised"] = tried(runner)
-        runner.vllm_config.additional_config = {"vllm_accel": {"fused_target": False}}
-        found["switched off"] = tried(runner)
+    found = dict([*dense_cases(folder), *other_cases(folder)])
     (folder / "found.json").write_text(json.dumps(found))
 
 

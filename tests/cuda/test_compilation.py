@@ -13,11 +13,14 @@ from vllm_accel.selftest.cuda import models
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="needs Triton's compiler")
 
+EXPERTS = models.QWEN3_30B_FP8._replace(kv_heads=8)  # Its attention is that of the 8B shape.
+BF16_EXPERTS = EXPERTS._replace(fp8=None)
+
 
 def launch_fused(sizes, dtype, rows, query_len, window=None, tree=False):
     from vllm_accel.backends.cuda.fused.decoder import FusedDecoder
 
-    model = models.make_model(sizes, dtype, [window], fill=False)
+    model = models.make_model(sizes, dtype, [window] * (2 if sizes.hybrid else 1), fill=False)
     FusedDecoder(model)(models.make_batch(sizes, dtype, [64] * rows, query_len, tree=tree)[0])
 
 
@@ -60,16 +63,15 @@ def assert_fit(kernels, capability):
 def test_every_kernel_compiles(capability):
     with compiling_for(capability) as kernels:
         launch_fused(models.LLAMA_8B, torch.bfloat16, 1, 8, window=4096, tree=True)
-        launch_qk_norm()
+        launch_fused(
+            EXPERTS if capability >= 89 else BF16_EXPERTS, torch.bfloat16, 1, 8, 4096, True
+        )
         launch_int4(8, torch.bfloat16)
         launch_top_p()
 
-    assert {kernel.name for kernel in kernels} == kernel_names()
+    only_for_fp8 = set() if capability >= 89 else {"_round_kernel"}
+    assert {kernel.name for kernel in kernels} == kernel_names() - only_for_fp8
     assert_fit(kernels, capability)
-
-
-def launch_qk_norm():
-    launch_fused(models.LLAMA_8B._replace(qk_norm=True), torch.bfloat16, 1, 8, 4096, tree=True)
 
 
 @pytest.mark.extended
@@ -79,6 +81,10 @@ def test_the_widest_tiles_compile(capability):
         launch_fused(models.QWEN3_8B, torch.bfloat16, 2, 64, tree=True)
         launch_fused(models.LLAMA_8B, torch.bfloat16, 1, 64)
         launch_fused(models.ODD._replace(head_size=256), torch.float16, 1, 32, window=8)
+        launch_fused(BF16_EXPERTS, torch.bfloat16, 32, 4)
+        if capability >= 89:
+            launch_fused(models.QWEN3_5_35B_FP8._replace(fp8_cache=True), torch.bfloat16, 32, 4)
+            launch_fused(models.LLAMA_8B._replace(fp8="channel"), torch.bfloat16, 2, 64)
         launch_int4(64, torch.float16)
 
     assert_fit(kernels, capability)

@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from vllm_accel.backends.cuda.fused.gate_up import gate_up
-from vllm_accel.backends.cuda.fused.matmul import Normed
+from vllm_accel.backends.cuda.fused.matmul import Activations, gate_up, matmul, split_matmul
 from vllm_accel.backends.cuda.fused.qkv import project_qkv
-from vllm_accel.backends.cuda.fused.residual import add_matmul
+from vllm_accel.backends.cuda.fused.residual import add_and_norm, add_matmul
 from vllm_accel.backends.cuda.fused.tiles import Tile
-from vllm_accel.selftest.cuda import models, reference
+from vllm_accel.selftest.cuda import decoder, models
 from vllm_accel.selftest.cuda.fused_pass import check_pass
-from vllm_accel.selftest.cuda.models import ODD, make_batch, make_model
+from vllm_accel.selftest.cuda.models import EPS, ODD, ODD_FP8, make_batch, make_model
 from vllm_accel.selftest.cuda.reference import assert_near, moved
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -20,13 +19,15 @@ WHOLE = {
     "wide": Tile(64, 64, 64, 3),
 }
 TILES = WHOLE | {"split": Tile(16, 64, 32, 3, splits=3)}
+FP8_TILE = Tile(8, 64, 128, 3)
+FP8_KINDS = ["block", "channel", "tensor", "static"]
 
 
-def unscaled(x, weight, eps, tile, parts):
+def unscaled(x, norm, tile, parts):
     """What `add_matmul` leaves for the next kernel, with the squares in `parts` parts."""
     squares = torch.zeros(parts, tile.tokens)
     squares[:, : len(x)] = torch.rand(parts, len(x)).softmax(0) * x.float().square().sum(1)
-    return Normed(x * weight, squares, eps)
+    return Activations(x * norm.weight, squares, EPS)
 
 
 def scaled(x):
@@ -36,21 +37,34 @@ def scaled(x):
     return values * (squares.sum(0)[: len(values), None] / values.shape[1] + x.eps).rsqrt()
 
 
-@pytest.mark.parametrize("qk_norm", [False, True], ids=["plain", "qk norm"])
-@pytest.mark.parametrize("tile", TILES.values(), ids=TILES)
-def test_qkv_rotates_and_writes_only_its_slots(where, tile, qk_norm):
-    sizes = ODD._replace(qk_norm=qk_norm, heads=3, kv_heads=2)
+HEADS = {
+    "plain": ODD,
+    "qk norm": ODD._replace(qk_norm=True),
+    "gated, partial M-RoPE": ODD._replace(qk_norm=True, hybrid=True),
+    "fp8 cache": ODD._replace(fp8_cache=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("heads", "tile"),
+    [*(("plain", tile) for tile in TILES), *zip(list(HEADS)[1:], list(TILES)[1:], strict=True)],
+)
+def test_qkv_rotates_and_writes_only_its_slots(where, heads, tile):
+    sizes, tile = HEADS[heads]._replace(heads=3, kv_heads=2), TILES[tile]
     model, (batch, _) = make_model(sizes, BF16), make_batch(sizes, BF16, [17, 0, 40], 2)
     layer, cache = model.layers[0], batch.caches[0]
-    x = unscaled(batch.embeddings, layer.attention_norm, model.eps, tile, parts=5)
-    inputs = moved((x, layer, cache, batch.positions, model.rotations), where)
+    x = unscaled(batch.embeddings, layer.mixer_norm, tile, parts=5)
+    inputs = moved((x, layer.mixer, cache, batch.positions), where)
 
-    found = project_qkv(*inputs, tile)
+    query, gates = project_qkv(*inputs, tile)
 
-    expected = reference.qkv(scaled(x), layer, cache, batch.positions, model.rotations, model.eps)
-    assert_near(found, expected, BF16)
-    written = inputs[2].kv_cache.cpu()
-    torch.testing.assert_close(written, cache.kv_cache, rtol=0.01, atol=0.001, equal_nan=True)
+    expected_query, expected_gates = decoder.qkv(scaled(x), layer.mixer, cache, batch.positions)
+    assert_near(query, expected_query, BF16)
+    if sizes.hybrid:
+        assert_near(gates, expected_gates, BF16)
+    written, expected = inputs[2].kv_cache.cpu().float(), cache.kv_cache.float()
+    step = torch.finfo(cache.kv_cache.dtype).eps
+    torch.testing.assert_close(written, expected, rtol=1.28 * step, atol=step / 8, equal_nan=True)
 
 
 @pytest.mark.parametrize("parts", [1, 150])
@@ -58,33 +72,79 @@ def test_qkv_rotates_and_writes_only_its_slots(where, tile, qk_norm):
 def test_gate_up(where, tile, parts):
     model, (batch, _) = make_model(ODD, BF16), make_batch(ODD, BF16, [64], tile.tokens - 3)
     layer = model.layers[0]
-    x = unscaled(batch.embeddings, layer.mlp_norm, model.eps, tile, parts)
+    x = unscaled(batch.embeddings, layer.ffn_norm, tile, parts)
 
-    found = gate_up(*moved((x, layer.gate_up), where), tile)
+    found = gate_up(*moved((x, layer.ffn.gate_up), where), tile)
 
-    assert_near(found, reference.swiglu(scaled(x), layer.gate_up), BF16)
+    assert_near(found, decoder.swiglu(scaled(x), layer.ffn.gate_up), BF16)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("tile", TILES.values(), ids=TILES)
+@pytest.mark.parametrize(("tile", "dtype"), [*((t, BF16) for t in TILES), ("split", FP16)], ids=str)
 def test_residual_and_norm(where, tile, dtype):
     model, (batch, _) = make_model(ODD, dtype), make_batch(ODD, dtype, [7], 7)
-    layer, residual = model.layers[0], batch.embeddings
+    layer, residual, tile = model.layers[0], batch.embeddings, TILES[tile]
     # Real models hold such values, and this one times its weight is beyond fp16.
-    residual[0, 0], layer.mlp_norm[0] = 30_000, 4
-    x = torch.randn(7, ODD.intermediate).to(dtype)
+    residual[0, 0], layer.ffn_norm.weight[0] = 30_000, 4
+    x = Activations(torch.randn(7, ODD.intermediate).to(dtype))
 
-    inputs = moved((residual, x, layer.down, layer.mlp_norm), where)
-    total, normed = add_matmul(*inputs, model.eps, tile)
+    held_residual, *operands, norm = moved((residual, x, layer.ffn.down, layer.ffn_norm), where)
+    if tile.splits == 1:
+        total, normed = add_matmul(held_residual, *operands, norm, tile)
+    else:
+        total, normed = add_and_norm(held_residual, split_matmul(*operands, tile), norm)
 
-    expected = residual + reference.linear(x, layer.down)
+    expected = residual + decoder.linear(x.values, layer.ffn.down)
     assert_near(total, expected, dtype)
-    assert_near(scaled(normed), reference.rms_norm(expected, layer.mlp_norm, model.eps), dtype)
+    assert_near(scaled(normed), decoder.rms_norm(expected, layer.ffn_norm), dtype)
+
+
+def uneven(tokens, width):
+    """Rows and groups of unlike sizes, so that a wrong scale shows."""
+    sizes = 10 ** torch.rand(tokens, 1) * (1 + torch.arange(width) // 128 * 3)
+    return (0.1 * torch.randn(tokens, width) * sizes).to(BF16)
+
+
+@pytest.mark.parametrize("kind", FP8_KINDS)
+def test_fp8_matmuls_round_their_inputs_as_the_checkpoint_says(where, kind):
+    mlp = make_model(ODD_FP8._replace(fp8=kind), BF16).layers[0].ffn
+    x = uneven(5, ODD_FP8.hidden)
+    inputs = moved((Activations(x), mlp.gate_up), where)
+
+    expected = decoder.linear(x, mlp.gate_up)
+    # Without the rounding, or with another, these would be off by twice what is allowed.
+    assert_near(matmul(*inputs, FP8_TILE), expected, BF16, roundings=1)
+    assert_near(split_matmul(*inputs, FP8_TILE._replace(splits=3)).sum(0), expected, BF16, 1)
+    for step, lanes in (256, 1), (256, 2), (1024, 8):
+        assert_near(matmul(*inputs, FP8_TILE._replace(step=step, lanes=lanes)), expected, BF16, 1)
+    assert_near(gate_up(*inputs, FP8_TILE), decoder.swiglu(x, mlp.gate_up), BF16)
+
+
+@pytest.mark.parametrize("kind", ["block", "channel", "static"])
+def test_the_norm_rounds_for_the_next_matmul(where, kind):
+    layer = make_model(ODD_FP8._replace(fp8=kind), BF16).layers[0]
+    residual, splits = uneven(5, ODD_FP8.hidden), torch.randn(2, 5, ODD_FP8.hidden)
+    linear = layer.ffn.gate_up
+
+    _, x = add_and_norm(*moved((residual, splits, layer.ffn_norm, linear.fp8), where))
+    found = matmul(x._replace(values=x.values * 0), moved(linear, where), FP8_TILE)
+
+    normed = decoder.rms_norm(residual + splits.sum(0), layer.ffn_norm)
+    assert_near(found, decoder.linear(normed, linear), BF16)
+
+
+REAL = {
+    "360m": models.SMOLLM2_360M,
+    "8b": models.QWEN3_8B,
+    "8b fp8": models.LLAMA_8B._replace(fp8="tensor", fp8_cache=True),
+    # Every token takes every expert, so that no near tie can part the two results.
+    "30b fp8": models.QWEN3_30B_FP8._replace(experts=8),
+    "35b fp8": models.QWEN3_5_35B_FP8._replace(experts=8),
+}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
 @pytest.mark.parametrize(("rows", "query_len"), [(1, 1), (3, 4), (1, 32), (8, 8), (8, 16)])
-@pytest.mark.parametrize("sizes", [models.SMOLLM2_360M, models.QWEN3_8B], ids=["360m", "8b"])
+@pytest.mark.parametrize("sizes", REAL.values(), ids=REAL)
 def test_replays_repeat_bit_for_bit_at_real_sizes(where, sizes, rows, query_len):
     """Kernels overlap most inside a graph, so a read before its `gdc_wait` would show here."""
     lengths = [1500 // (row + 1) for row in range(rows)]

@@ -1,8 +1,10 @@
 """Qwen3.5 with no drafter, and with graphs that most batches are padded to."""
 
+from dataclasses import replace
+
 import pytest
 
-from tests.device.kit import scenarios
+from tests.device.kit import fused, scenarios
 from tests.device.kit.engine import hybrid_setup
 
 pytestmark = pytest.mark.extended
@@ -10,8 +12,14 @@ SIZES = {
     "decode_cudagraph_capture_request_sizes": [1, 2, 6],
     "prefill_cudagraph_capture_token_sizes": [32, 256],
 }
-SETUP = hybrid_setup(k=0, compilation_config=SIZES)
+SETUP = replace(
+    hybrid_setup(k=0, compilation_config=SIZES), at_start=(fused.fused_wherever_it_agrees,)
+)
 
 
 class TestHybridNoDrafter(scenarios.Decoding, scenarios.Hybrid, scenarios.RoundCounts):
+    pass
+
+
+class TestFused(fused.Fused):
     pass

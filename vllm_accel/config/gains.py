@@ -302,7 +302,7 @@ _feature(
 )
 _feature(
     "auxiliary outputs",
-    _ROUNDS | Gain.DEFAULT_DRAFTER,
+    _ROUNDS | Gain.FUSED_PASS | Gain.DEFAULT_DRAFTER,
     _HOST_WORK,
     "Remove --enable-return-routed-experts.",
     lambda s: s.engine.aux_output_config.enabled,
@@ -512,7 +512,7 @@ UNMASKED_ATTENTION = _feature(
     "attention that takes no tree mask",
     Gain.TREES,
     "our tree kernel does not cover it",
-    "With an fp8 cache, remove --kv-cache-dtype. Otherwise only another model avoids it.",
+    "Choose FLASH_ATTN or TRITON_ATTN, with a 16-bit or fp8 cache, if the model allows it.",
 )
 _feature(
     "attention that quantises its output",

@@ -135,7 +135,8 @@ class TreeVerifier:
     ) -> None:
         """`layers` are the target's, each with its cache group."""
         self._storage, self._chains, self._from_drafter = storage, chains, from_drafter
-        self._cache = layers[0][0].kv_cache  # [blocks, heads, block_size, width], as are all
+        # [blocks, heads, block_size, width], as are all. FP8 values move in pairs.
+        self._cache = layers[0][0].kv_cache.view(torch.int16)
         table = [(layer.kv_cache.data_ptr(), group) for layer, group in layers]
         self._layers = torch.tensor(table, dtype=torch.int64, device=chains.device)
 

@@ -3,78 +3,90 @@
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
-from vllm.model_executor.models.interfaces_base import VllmModel
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_accel.backends.base import DeviceBackend
-from vllm_accel.backends.fused_pass import DecodeBatch, FusedPass, LayerCache
+from vllm_accel.backends.fused_pass import DecodeBatch, FusedPass, LayerCache, cache_view
+from vllm_accel.config.gains import Gain, Settings, first_obstacle
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.logger import logger
 from vllm_accel.observability import startup
-from vllm_accel.target.dense_model import NotCovered, read_model
+from vllm_accel.target import NotCovered
+from vllm_accel.target.families import Reading, read_model
+from vllm_accel.target.scratch import Engine, Scratch
 from vllm_accel.target.shapes import Shape, group_shapes
 from vllm_accel.target.trial import Trial, Verdict
+
+_REPORT_IT = "Those batches run vLLM's pass, so replies are right. Please report the model."
 
 
 class FusedTarget:
     """Until `choose` has run, it covers no shape."""
 
-    def __init__(self, runner: GPUModelRunner, backend: DeviceBackend) -> None:
-        self._runner, self._backend = runner, backend
+    def __init__(self, backend: DeviceBackend) -> None:
+        self._backend = backend
+        self._model: Any
+        self._reading: Reading
         self._pass: FusedPass  # It holds a table that the graphs read.
-        self._attentions: list[Attention] = []
         self._off_reason = "no decode batch has a full graph"
         self.verdicts: dict[Shape, Verdict] = {}
 
-    def choose(self, shapes: Iterable[Shape]) -> None:
+    def choose(self, engine: Engine, shapes: Iterable[Shape]) -> None:
         """Compare the two passes. Call it before capture, once the KV cache exists."""
         try:
-            self._build()
+            self._build(engine)
+            self.verdicts = self._try(engine, shapes)
         except NotCovered as reason:
             self._off_reason = str(reason)
-            return
-        longest = self._runner.max_model_len
+        except Exception as error:
+            # The pass is optional, so a model that it cannot read or compile must still start.
+            # After a fault on the device, the next call to it ends the start all the same.
+            logger.exception("vllm_accel: the fused target pass failed")
+            self._off_reason = f"trying it raised {type(error).__name__}"
+            startup.note_downgrade(f"the fused target pass is off: {self._off_reason}", _REPORT_IT)
+        if wrong := [shape for shape, verdict in self.verdicts.items() if not verdict.agrees]:
+            disagreement = f"the fused target pass disagrees with vLLM's for {_listed(wrong)}"
+            startup.note_downgrade(disagreement, _REPORT_IT)
+
+    def _build(self, engine: Engine) -> None:
+        if (kind := self._backend.fused_pass()) is None:
+            raise NotCovered("this device has no kernels for it")
+        if not SpeculationOptions.of(engine.config).fused_target:
+            raise NotCovered("fused_target is false")
+        if feature := first_obstacle(Gain.FUSED_PASS, Settings.of(engine.config)):
+            raise NotCovered(f"of {feature.name}")
+        reading = read_model(engine.model, engine.config.model_config.max_model_len)
+        if reason := kind.unsupported_reason(reading.model):
+            raise NotCovered(reason)
+        self._model, self._reading, self._pass = engine.model, reading, kind(reading.model)
+
+    def _try(self, engine: Engine, shapes: Iterable[Shape]) -> dict[Shape, Verdict]:
+        longest = engine.config.model_config.max_model_len
         taken = sorted({each for each in shapes if self._pass.takes(*each) and each[1] <= longest})
         if not taken:
-            self._off_reason = "no full graph is for a decode batch that is small enough"
-            return
-        start = time.perf_counter()
-        trial = Trial(self._runner, self._attentions)
-        with trial.scratch_cache(max(query_len for _, query_len in taken)):
+            raise NotCovered("no full graph is for a decode batch that is small enough")
+        start, groups = time.perf_counter(), group_shapes(taken)
+        verdicts: dict[Shape, Verdict] = {}
+        scratch = Scratch(engine, self._reading)
+        trial = Trial(engine, scratch, self._reading.model)
+        with scratch.caches(max(q for _, q in taken), max(r * q for r, q in groups)):
             batches = []
             for rows, query_len in taken:
-                with trial.batch(rows, query_len) as inputs:
+                with scratch.batch(rows, query_len) as inputs:
                     batches.append(self._batch(query_len, inputs))
             self._pass.compile(batches)
-            for (rows, query_len), group in group_shapes(taken).items():
+            for (rows, query_len), group in groups.items():
                 verdict = trial.compare(rows, query_len, partial(self.forward, query_len))
                 logger.debug("vllm_accel: fused pass of %d x %d: %s", rows, query_len, verdict)
-                self.verdicts |= dict.fromkeys(group, verdict)
+                verdicts |= dict.fromkeys(group, verdict)
         logger.info(
             "vllm_accel: compiling and trying the fused target pass took %.1f s",
             time.perf_counter() - start,
         )
-        if wrong := [shape for shape, verdict in self.verdicts.items() if not verdict.agrees]:
-            startup.note_downgrade(
-                f"the fused target pass disagrees with vLLM's for {_listed(wrong)}",
-                "Those batches run vLLM's pass, so replies are right. Please report the model.",
-            )
-
-    def _build(self) -> None:
-        config = self._runner.vllm_config
-        if (kind := self._backend.fused_pass()) is None:
-            raise NotCovered("this device has no kernels for it")
-        if not SpeculationOptions.of(config).fused_target:
-            raise NotCovered("fused_target is false")
-        model, self._attentions = read_model(self._runner.get_model(), config)
-        if reason := kind.unsupported_reason(model):
-            raise NotCovered(reason)
-        self._pass = kind(model)
+        return verdicts
 
     def covers(self, rows: int, query_len: int) -> bool:
         return (rows, query_len) in self.verdicts and self.verdicts[rows, query_len].wins
@@ -88,11 +100,11 @@ class FusedTarget:
         self, query_len: int, inputs: dict[str, Any], ancestors: torch.Tensor | None = None
     ) -> DecodeBatch:
         if (embeddings := inputs.get("inputs_embeds")) is None:
-            embeddings = cast(VllmModel, self._runner.model).embed_input_ids(inputs["input_ids"])
+            embeddings = self._model.embed_input_ids(inputs["input_ids"])
         caches = []
-        for attention in self._attentions:
-            metadata, _, kv_cache, slot_mapping = get_attention_context(attention.layer_name)
-            caches.append(LayerCache(kv_cache, metadata.block_table, slot_mapping))
+        for attention in self._reading.attentions:
+            metadata, _, _, slot_mapping = get_attention_context(attention.layer_name)
+            caches.append(LayerCache(cache_view(attention), metadata.block_table, slot_mapping))
         positions, seq_lens = inputs["positions"], metadata.seq_lens
         return DecodeBatch(embeddings, positions, seq_lens, query_len, caches, ancestors)
 

@@ -1,9 +1,12 @@
-"""Conditions for the fused target pass."""
+"""Conditions and tests for the fused target pass."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import pytest
 import torch
+
+from tests.device.kit.records import Ask, prompt
 
 
 def fused_wherever_it_agrees(host):
@@ -19,3 +22,17 @@ def kernels_noted(host):
         yield
         torch.accelerator.synchronize()
     host.notes["kernels"] = {event.key for event in profile.key_averages()}
+
+
+@pytest.mark.only_on("cuda")
+class Fused:
+    """For an engine that starts under `fused_wherever_it_agrees`."""
+
+    def test_every_shape_agrees_with_vllms_pass(self, engine):
+        shapes = engine.facts["report"]["fused_target"]
+        assert shapes and all(shape["used"] for shape in shapes), shapes
+        assert f"fused target pass: on for {len(shapes)} batch shapes" in engine.log.read_text()
+
+    def test_the_graphs_hold_its_kernels(self, engine):
+        run = engine.check([Ask(prompt(9), 12)], kernels_noted)
+        assert "_norm_kernel" in run.notes["kernels"]

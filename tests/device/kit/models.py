@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.device.kit import checks, experts, w8a8
+from tests.device.kit import checks, experts, fp8, w8a8
 from tests.device.kit.drafters import make_drafter
 from tests.device.kit.targets import SPECIAL_TOKENS, make_target, make_tokenizer, round_weights
 
@@ -17,10 +17,16 @@ class Models:
         self.target = make_target(recipe)
         self.tie_margin = w8a8.TIE_MARGIN if recipe.w8a8 else checks.TIE_MARGIN
         self._checkpoint = self.target.state_dict()
-        if recipe.w8a8 or recipe.family == "qwen3_moe":
+        if recipe.w8a8 or recipe.fp8 or recipe.family == "qwen3_moe":
             self._checkpoint = experts.one_by_one(self._checkpoint)
         if recipe.w8a8:
             self._checkpoint = w8a8.quantise(self._checkpoint, w8a8.MIXED)
+        if recipe.fp8:
+            self._checkpoint = fp8.quantise(self._checkpoint, recipe.fp8)
+            self.tie_margin = fp8.TIE_MARGIN
+            fp8.round_activations(self.target, recipe.fp8)
+        if recipe.fp8_cache:
+            fp8.round_cache(self.target)
         self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
 
     def forward(self, reply):
@@ -43,6 +49,8 @@ class Models:
             settings, weights = _add_vision(settings, weights, tokenizer, folder / "target")
         if self.recipe.w8a8:
             settings["quantization_config"] = w8a8.settings(w8a8.MIXED)
+        if self.recipe.fp8:
+            settings["quantization_config"] = fp8.settings(self.recipe.fp8, weights)
         if self.drafter:
             changes, draft_weights = self.drafter.export()
             if self.recipe.drafter == "mtp":
@@ -73,7 +81,7 @@ def _write(folder, settings, weights):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings, indent=1))
     stored = {
-        name: (weight.bfloat16() if weight.is_floating_point() else weight).contiguous()
+        name: (weight.bfloat16() if weight.dtype == torch.float32 else weight).contiguous()
         for name, weight in weights.items()
     }
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})

@@ -40,6 +40,8 @@ class Recipe:
     recurrent_heads: tuple[int, int] = (4, 8)  # for keys and for values
     recurrent_head_size: int = 128
     w8a8: bool = False  # the target's checkpoint
+    fp8: str | None = None  # its scales: "block", "channel" or "static"
+    fp8_cache: bool = False
 
 
 def target_config(recipe, **changes):

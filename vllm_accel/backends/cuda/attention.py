@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_accel.backends.cuda import hardware
 from vllm_accel.backends.cuda.launching import launch
+from vllm_accel.backends.cuda.rounding import GROUP, Rounded, store_rounded
 
 MAX_QUERY_LEN = 64  # the bits of an ancestor mask
 # Stands in for minus infinity, whose difference with itself is NaN.
@@ -85,6 +86,8 @@ def _split_kernel(
     table_ptr,
     seq_lens_ptr,
     ancestors_ptr,
+    key_scale_ptr,
+    value_scale_ptr,
     scale,
     rows,
     query_len,
@@ -98,7 +101,7 @@ def _split_kernel(
     head_stride,
     slot_stride,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    SHARING: tl.constexpr,  # query heads to a KV head
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -130,7 +133,7 @@ def _split_kernel(
     context = seq_len - tree_len
 
     pair = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
+    token, head = pair // SHARING, kv_head * SHARING + pair % SHARING
     exists = token < query_len
     depth = token
     if ancestors_ptr is not None:
@@ -144,6 +147,10 @@ def _split_kernel(
             near = depth[:, None] - depths[None, :] < WINDOW
             bits &= tl.sum(near.to(tl.int64) << node[None, :].to(tl.int64), 1)
 
+    table_ptr += row * table_stride
+    cache_ptr += kv_head.to(tl.int64) * head_stride
+    if key_scale_ptr is not None:
+        scale *= tl.load(key_scale_ptr)
     if DEPENDENT:
         gdc_wait()
         gdc_launch_dependents()
@@ -151,8 +158,6 @@ def _split_kernel(
     in_head = dim < HEAD_SIZE
     query_ptr += ((row * query_len + token) * query_stride + head * HEAD_SIZE)[:, None]
     query = tl.load(query_ptr + dim, mask=exists[:, None] & in_head, other=0.0)
-    table_ptr += row * table_stride
-    cache_ptr += kv_head.to(tl.int64) * head_stride
 
     peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -164,6 +169,7 @@ def _split_kernel(
         cached = (key < end)[:, None] & in_head
         keys = tl.load(cache_ptr + place[:, None] + dim, mask=cached, other=0.0)
         values = tl.load(cache_ptr + place[:, None] + HEAD_SIZE + dim, mask=cached, other=0.0)
+        keys, values = keys.to(query.dtype), values.to(query.dtype)
         scores = tl.dot(query, tl.trans(keys)) * scale
 
         offset = (key - context)[None, :]  # negative for the keys before the query tokens
@@ -191,6 +197,8 @@ def _split_kernel(
     total = tl.maximum(total, 1.0)  # It is less only where no key was visible.
     cell = (split * query_len + token) * HEADS + head
     tl.store(log_sums_ptr + cell, peak + tl.log2(total), mask=exists)
+    if value_scale_ptr is not None:
+        total /= tl.load(value_scale_ptr)
     output *= (1.0 / total)[:, None]
     tl.store(parts_ptr + cell[:, None] * HEAD_SIZE + dim, output, mask=exists[:, None] & in_head)
 
@@ -198,6 +206,9 @@ def _split_kernel(
 @triton.jit(do_not_specialize=["rows", "query_len", "tree_len", "budget", "min_steps"])
 def _merge_kernel(
     out_ptr,
+    rounded_ptr,
+    rounded_scales_ptr,
+    gates_ptr,
     parts_ptr,
     log_sums_ptr,
     seq_lens_ptr,
@@ -227,7 +238,9 @@ def _merge_kernel(
     if DEPENDENT:
         gdc_wait()
 
-    dim = tl.arange(0, DIMS)
+    dim, own = tl.arange(0, DIMS), (row * query_len + token) * HEADS + head
+    if gates_ptr is not None:
+        gates = tl.load(gates_ptr + own * HEAD_SIZE + dim, mask=dim < HEAD_SIZE, other=0.0)
     peak = tl.full((), _NO_SCORE, tl.float32)
     total = tl.zeros((), tl.float32)
     output = tl.zeros((DIMS,), tl.float32)
@@ -242,8 +255,14 @@ def _merge_kernel(
         total = total * decay + tl.sum(weights)
         output = output * decay + tl.sum(parts * weights[:, None], 0)
         peak = new_peak
+    output /= tl.maximum(total, 1.0)
+    if gates_ptr is not None:
+        output *= gates
     out_ptr += (row * query_len + token) * out_stride + head * HEAD_SIZE
-    tl.store(out_ptr + dim, output / tl.maximum(total, 1.0), mask=dim < HEAD_SIZE)
+    tl.store(out_ptr + dim, output, mask=dim < HEAD_SIZE)
+    if rounded_ptr is not None:
+        groups = tl.reshape(output, (DIMS // GROUP, GROUP))
+        store_rounded(groups, own, rounded_ptr, rounded_scales_ptr, None, HEAD_SIZE, True)
 
 
 def decode_attention(
@@ -256,7 +275,10 @@ def decode_attention(
     *,
     window: int | None = None,
     ancestors: torch.Tensor | None = None,
+    cache_scales: tuple[torch.Tensor, torch.Tensor] | None = None,
+    gates: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    rounded: Rounded | None = None,
     dependent: bool = False,
 ) -> torch.Tensor:
     """Attention for `rows` requests, whose last `query_len` cached keys are their own queries.
@@ -264,7 +286,7 @@ def decode_attention(
     Args:
         query: [rows * query_len, heads, head_size], 16-bit. Only its first stride is free.
         kv_cache: [blocks, kv_heads, block_size, 2 * head_size], a layer's cache as vLLM's
-            FlashAttention and Triton backends hold it, of the query's type.
+            FlashAttention and Triton backends hold it, of the query's type or FP8.
         block_table: [at least rows, blocks of a request].
         seq_lens: [at least rows], the query tokens included. A row of length 0 gives zeros.
         query_len: from 1 to 64.
@@ -274,14 +296,17 @@ def decode_attention(
             query token, itself included, and the number of set bits gives its position.
             Without it, the mask is causal. As [rows, nodes] it covers the last `nodes` keys, of
             which the query tokens are the last.
+        cache_scales: of the keys and of the values, if the cache is FP8.
+        gates: shaped like `query`. They multiply the result.
         out: shaped like `query`. Only its first stride is free.
-        dependent: start while the kernel ahead still runs. That kernel may write the query
-            and the cache, but no other input.
+        rounded: gets the result in FP8 too, by groups. A head must be whole groups.
+        dependent: start while the kernel ahead still runs. That kernel may write the query,
+            the gates and the cache, but no other input.
     """
     tokens, heads, head_size = query.shape
     _, kv_heads, block_size, _ = kv_cache.shape
     rows, group, gpu = tokens // query_len, heads // kv_heads, hardware.describe(query.device)
-    assert query_len <= MAX_QUERY_LEN and kv_cache.dtype == query.dtype
+    assert query_len <= MAX_QUERY_LEN and (cache_scales or kv_cache.dtype == query.dtype)
     tile = choose_tile(query_len * group, rows * kv_heads, head_size, gpu)
     query_tiles = triton.cdiv(query_len * group, tile.queries)
     one_wave = tile.resident * gpu.multiprocessors // (query_tiles * kv_heads)
@@ -294,6 +319,7 @@ def decode_attention(
     if ancestors is not None and ancestors.dim() == 1:
         ancestors = ancestors[:tokens].view(rows, query_len)
     tree_len = query_len if ancestors is None else ancestors.shape[1]
+    key_scale, value_scale = cache_scales or (None, None)
     sizes = rows, query_len, tree_len, budget, tile.min_steps
     shared = {
         "HEADS": heads,
@@ -315,13 +341,15 @@ def decode_attention(
         block_table,
         seq_lens,
         ancestors,
+        key_scale,
+        value_scale,
         scale * math.log2(math.e),
         *sizes,
         block_table.stride(0),
         0 if ancestors is None else ancestors.stride(0),
         query.stride(0),
         *kv_cache.stride()[:3],
-        GROUP=group,
+        SHARING=group,
         BLOCK_SIZE=block_size,
         QUERIES=tile.queries,
         num_stages=tile.stages,
@@ -331,6 +359,9 @@ def decode_attention(
         _merge_kernel,
         (heads, query_len, rows),
         out,
+        rounded and rounded.values,
+        rounded and rounded.scales,
+        gates,
         parts,
         log_sums,
         seq_lens,

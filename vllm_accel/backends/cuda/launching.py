@@ -16,6 +16,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object)
     kernel.run(*args, grid=grid, warmup=_compile_only.get(), **options)
 
 
+def only_compiling() -> bool:
+    return _compile_only.get()
+
+
 @contextmanager
 def compile_only() -> Iterator[None]:
     """Inside, `launch` runs nothing. Its kernels are compiled by the time that this ends."""

@@ -17,8 +17,12 @@ def _check_batch(
     query = 3 * normal(len(seq_lens) * nodes, 6, size, dtype=dtype)
     sees = (reference.random_trees if tree else reference.chains)(len(seq_lens), nodes)
     output = decode_attention(
-        *(query.to(device), cache.to(device), table.to(device), ints(seq_lens, device)),
-        *(nodes, scale),
+        query.to(device),
+        cache.to(device),
+        table.to(device),
+        ints(seq_lens, device),
+        nodes,
+        scale,
         window=window,
         ancestors=reference.as_bits(sees).to(device) if tree else None,
     )

@@ -1,13 +1,31 @@
-"""Random dense models, and decode batches for them."""
+"""Random models, and decode batches for them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+from triton import cdiv
 
-from vllm_accel.backends.fused_pass import DecodeBatch, DenseLayer, DenseModel, LayerCache, Linear
+from vllm_accel.backends.fused_pass import (
+    FP8_GROUP,
+    Attention,
+    DecodeBatch,
+    DeltaNet,
+    Experts,
+    Fp8,
+    FusedLayer,
+    FusedModel,
+    LayerCache,
+    Linear,
+    Mlp,
+    Norm,
+    Rotary,
+    SharedExpert,
+)
 from vllm_accel.selftest.cuda import reference
+from vllm_accel.selftest.cuda.decoder import FP8
 
 BLOCK_SIZE, POSITIONS = 16, 2048
+EPS = 0.01  # large enough to matter
 
 
 class Sizes(NamedTuple):
@@ -18,12 +36,100 @@ class Sizes(NamedTuple):
     head_size: int
     biases: bool = False
     qk_norm: bool = False
+    # The weights' scales. With "static" they are by tensor, and so is a fixed one for the inputs.
+    fp8: Literal["block", "channel", "tensor", "static"] | None = None
+    fp8_cache: bool = False
+    experts: int = 0
+    top_k: int = 0
+    # Qwen3.5's gates, offset norms, partial M-RoPE and shared expert. Odd layers are recurrent.
+    hybrid: bool = False
 
 
 ODD = Sizes(200, 168, 3, 1, 48, biases=True)
+ODD_FP8 = Sizes(208, 176, 3, 1, 48, biases=True, fp8="block")
+ODD_EXPERTS = Sizes(208, 144, 2, 1, 128, qk_norm=True, experts=11, top_k=3)
 SMOLLM2_360M = Sizes(960, 2560, 15, 5, 64)
 LLAMA_8B = Sizes(4096, 14336, 32, 8, 128)
 QWEN3_8B = Sizes(4096, 12288, 32, 8, 128, qk_norm=True)
+QWEN3_30B_FP8 = Sizes(2048, 768, 32, 4, 128, qk_norm=True, fp8="block", experts=128, top_k=8)
+QWEN3_5_35B_FP8 = QWEN3_30B_FP8._replace(
+    intermediate=512, heads=16, kv_heads=2, head_size=256, experts=256, hybrid=True
+)
+
+
+class _Parts(NamedTuple):
+    sizes: Sizes
+    dtype: torch.dtype
+    fill: bool
+
+    def random(self, *shape: int, std: float, dtype: torch.dtype) -> torch.Tensor:
+        return (
+            (torch.randn(shape) * std).to(dtype) if self.fill else torch.empty(shape, dtype=dtype)
+        )
+
+    def linear(self, *shape: int) -> Linear:
+        *experts, outputs, inputs = shape
+        bias = (0.3 * torch.randn(outputs)).to(self.dtype) if self.sizes.biases else None
+        if (kind := self.sizes.fp8) is None:
+            return Linear(self.random(*shape, std=inputs**-0.5, dtype=self.dtype), bias)
+        rows = {"block": FP8_GROUP, "channel": 1}.get(kind, outputs)
+        groups = cdiv(inputs, FP8_GROUP) if kind == "block" else 1
+        scales = (0.5 + torch.rand(*experts, cdiv(outputs, rows), groups)) * inputs**-0.5 / 32
+        input_scale = torch.tensor(0.01) if kind == "static" else None
+        fp8 = Fp8(scales, rows, kind == "block", input_scale)
+        return Linear(self.random(*shape, std=32, dtype=FP8), bias, fp8)
+
+    def norm(self, width: int) -> Norm:
+        offset = 1.0 if self.sizes.hybrid else 0.0
+        return Norm((0.5 - offset + torch.rand(width)).to(self.dtype), EPS, offset)
+
+    def attention(self, window: int | None) -> Attention:
+        sizes, size = self.sizes, self.sizes.head_size
+        pairs = size // 8 if sizes.hybrid else size // 2
+        angles = torch.arange(POSITIONS)[:, None] * 1000 ** -torch.linspace(0, 1, pairs)
+        table = torch.cat([angles.cos(), angles.sin()], 1).to(self.dtype)
+        query_rows = 2 * sizes.heads if sizes.hybrid else sizes.heads
+        return Attention(
+            qkv=self.linear((query_rows + 2 * sizes.kv_heads) * size, sizes.hidden),
+            output=self.linear(sizes.hidden, sizes.heads * size),
+            rotary=Rotary(table, torch.arange(pairs) % 3 if sizes.hybrid else None),
+            head_size=size,
+            scale=size**-0.5,
+            window=window,
+            qk_norms=(self.norm(size), self.norm(size)) if sizes.qk_norm else None,
+            gated=sizes.hybrid,
+            cache_scales=(torch.tensor(0.7), torch.tensor(1.3)) if sizes.fp8_cache else None,
+        )
+
+    def delta_net(self) -> DeltaNet:
+        """The recurrence is not the pass's own work, so anything that reads both inputs will do."""
+        hidden, width = self.sizes.hidden, self.sizes.heads * self.sizes.head_size
+        return DeltaNet(
+            qkvz=self.linear(3 * width, hidden),
+            ba=Linear(self.random(64, hidden, std=hidden**-0.5, dtype=self.dtype)),
+            output=self.linear(hidden, width),
+            recur=lambda qkvz, ba: qkvz[:, -width:] + ba[:, -1:],
+        )
+
+    def mlp(self, *experts: int) -> Mlp:
+        hidden, inner = self.sizes.hidden, self.sizes.intermediate
+        return Mlp(self.linear(*experts, 2 * inner, hidden), self.linear(*experts, hidden, inner))
+
+    def experts(self) -> Experts:
+        sizes = self.sizes
+        gates = self.random(
+            sizes.experts + 1, sizes.hidden, std=sizes.hidden**-0.5, dtype=self.dtype
+        )
+        routed = self.mlp(sizes.experts)
+        return Experts(
+            router=gates[1:].clone(),
+            top_k=sizes.top_k,
+            renormalize=True,
+            gate_up=routed.gate_up,
+            down=routed.down,
+            run=sizes.intermediate,
+            shared=SharedExpert(self.mlp(), gates[:1]) if sizes.hybrid else None,
+        )
 
 
 def make_model(
@@ -32,35 +138,19 @@ def make_model(
     windows: tuple[int | None, ...] = (None,),
     taps: tuple[int, ...] = (),
     fill: bool = True,
-) -> DenseModel:
+) -> FusedModel:
     """One layer for each of `windows`. Without `fill`, the weights take no memory or time."""
-
-    def linear(outputs: int, inputs: int) -> Linear:
-        weight = torch.empty(outputs, inputs, dtype=dtype)
-        bias = (0.3 * torch.randn(outputs)).to(dtype) if sizes.biases else None
-        return Linear(weight.normal_(std=inputs**-0.5) if fill else weight, bias)
-
-    def norm(width: int = sizes.hidden) -> torch.Tensor:
-        return (0.5 + torch.rand(width)).to(dtype)
-
-    size = sizes.head_size
+    parts = _Parts(sizes, dtype, fill)
     layers = [
-        DenseLayer(
-            attention_norm=norm(),
-            qkv=linear((sizes.heads + 2 * sizes.kv_heads) * size, sizes.hidden),
-            qk_norms=(norm(size), norm(size)) if sizes.qk_norm else None,
-            scale=size**-0.5,
-            window=window,
-            output=linear(sizes.hidden, sizes.heads * size),
-            mlp_norm=norm(),
-            gate_up=linear(2 * sizes.intermediate, sizes.hidden),
-            down=linear(sizes.hidden, sizes.intermediate),
+        FusedLayer(
+            mixer_norm=parts.norm(sizes.hidden),
+            mixer=parts.delta_net() if sizes.hybrid and index % 2 else parts.attention(window),
+            ffn_norm=parts.norm(sizes.hidden),
+            ffn=parts.experts() if sizes.experts else parts.mlp(),
         )
-        for window in windows
+        for index, window in enumerate(windows)
     ]
-    angles = torch.arange(POSITIONS)[:, None] * 1000 ** -torch.linspace(0, 1, size // 2)
-    rotations = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
-    return DenseModel(layers, norm(), 0.01, rotations, taps)  # an epsilon large enough to matter
+    return FusedModel(layers, parts.norm(sizes.hidden), taps)
 
 
 def make_batch(
@@ -83,9 +173,13 @@ def make_batch(
         indices = contexts + torch.arange(query_len)
         rows = [reference.slots_of(*row, BLOCK_SIZE) for row in zip(table, indices, strict=True)]
         slots = torch.stack(rows).masked_fill(lengths[:, None] == 0, -1)
-        caches.append(LayerCache(cache, table, slots.flatten()))
+        caches.append(
+            LayerCache(cache.to(FP8) if sizes.fp8_cache else cache, table, slots.flatten())
+        )
     positions = (contexts + sees.sum(2) - 1).flatten()
     # Tokens of unlike norms, so that a row with another's scale shows.
     embeddings = torch.randn(len(positions), sizes.hidden) * (0.1 + torch.rand(len(positions), 1))
+    if sizes.hybrid:
+        positions = torch.stack([positions, positions + 7, positions // 2])
     ancestors = reference.as_bits(sees) if tree else None
     return DecodeBatch(embeddings.to(dtype), positions, lengths, query_len, caches, ancestors), sees

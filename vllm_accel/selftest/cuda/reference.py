@@ -1,4 +1,4 @@
-"""A paged cache, random draft trees, and a dense decoder in plain fp32."""
+"""A paged cache, random draft trees, and attention in plain fp32."""
 
 import random
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_accel.backends.fused_pass import DecodeBatch, DenseLayer, DenseModel, LayerCache, Linear
 from vllm_accel.selftest.compare import expect
 
 
@@ -99,51 +98,3 @@ def moved(value: Any, device: torch.device) -> Any:
         items = [moved(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def linear(x: Tensor, layer: Linear) -> Tensor:
-    return x.float() @ layer.weight.float().T + (0 if layer.bias is None else layer.bias.float())
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
-
-
-def swiglu(x: Tensor, layer: Linear) -> Tensor:
-    gate, up = linear(x, layer).chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
-
-
-def qkv(
-    x: Tensor,
-    layer: DenseLayer,
-    cache: LayerCache,
-    positions: Tensor,
-    rotations: Tensor,
-    eps: float,
-) -> Tensor:
-    """Write `cache`, and return the queries."""
-    _, kv_heads, block_size, _ = cache.kv_cache.shape
-    heads = linear(x, layer.qkv).unflatten(1, (-1, rotations.shape[1]))
-    query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    if layer.qk_norms:
-        query, key = rms_norm(query, layer.qk_norms[0], eps), rms_norm(key, layer.qk_norms[1], eps)
-    turn = torch.complex(*rotations[positions, None].float().chunk(2, -1))
-    query, key = (torch.complex(*each.chunk(2, -1)) * turn for each in (query, key))
-    real = cache.slot_mapping >= 0
-    slots, written = cache.slot_mapping[real], torch.cat([key.real, key.imag, value], -1)[real]
-    cache.kv_cache[slots // block_size, :, slots % block_size] = written.to(cache.kv_cache.dtype)
-    return torch.cat([query.real, query.imag], -1)
-
-
-def decoder(model: DenseModel, batch: DecodeBatch, sees: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The last hidden states, and the residual stream after each number of layers."""
-    stream, eps, lengths = [batch.embeddings.float()], model.eps, batch.seq_lens.tolist()
-    for layer, cache in zip(model.layers, batch.caches, strict=True):
-        x = rms_norm(stream[-1], layer.attention_norm, eps)
-        query = qkv(x, layer, cache, batch.positions, model.rotations, eps)
-        x = attention(query, *cache[:2], lengths, sees, layer.scale, layer.window)
-        x = stream[-1] + linear(x.flatten(1), layer.output)
-        gated = swiglu(rms_norm(x, layer.mlp_norm, eps), layer.gate_up)
-        stream.append(x + linear(gated, layer.down))
-    return rms_norm(stream[-1], model.final_norm, eps), stream

@@ -1,6 +1,7 @@
 """How a matmul is cut into programs.
 
-The sizes were chosen on an H200, by timing whole layers of Llama's 8B, 1B and 135M shapes.
+The sizes were chosen on an H200, by timing whole layers of Llama's 8B, 1B and 135M shapes, and of
+Qwen3-30B-A3B and Qwen3.5-35B-A3B, with benchmarks/fused_layer.py.
 """
 
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import triton
 
 from vllm_accel.backends.cuda import hardware
+from vllm_accel.backends.fused_pass import FP8_GROUP, Linear
 
 MAX_TOKENS = 128
 _MAX_SPLITS = 8
@@ -21,10 +23,52 @@ class Tile(NamedTuple):
     warps: int = 4
     lanes: int = 1  # parts of a step that are summed apart, each by a warp
     splits: int = 1  # programs that share the inputs
+    early: bool = False  # whether the next kernel may start before this one's loop, or after
 
 
-def choose_tile(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
-    block, share = max(triton.next_power_of_2(tokens), 8), outputs / gpu.multiprocessors
+def choose_tile(tokens: int, linear: Linear, gpu: hardware.Gpu, may_split: bool = True) -> Tile:
+    block, (outputs, inputs) = max(triton.next_power_of_2(tokens), 8), linear.weight.shape[-2:]
+    if linear.weight.dim() == 3:
+        tile = _for_experts(block, outputs, inputs, linear.weight.element_size())
+    elif linear.fp8:
+        tile = _for_fp8(block, outputs, inputs, gpu, may_split)
+    else:
+        tile = _for_16_bits(block, outputs, inputs, gpu, may_split)
+    step_bytes = linear.weight.element_size() * (tile.tokens + tile.rows)
+    # FP8's scales, and the result's way out, need room too.
+    room = gpu.shared_bytes - 8192 if linear.fp8 else gpu.shared_bytes
+    while step_bytes * tile.step * tile.stages >= room:
+        if tile.stages > 4 or (linear.fp8 and tile.step == FP8_GROUP):
+            tile = tile._replace(stages=tile.stages - 1)
+        else:
+            tile = tile._replace(step=tile.step // 2)
+    return tile
+
+
+def _for_experts(tokens: int, outputs: int, inputs: int, item_bytes: int) -> Tile:
+    if outputs > 2 * inputs:  # Short rows need more of them, to keep as many bytes on their way.
+        return Tile(tokens, 128, 128 // item_bytes, 3, early=True)
+    return Tile(tokens, 64, 256 // item_bytes, 3, early=True)
+
+
+def _for_fp8(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
+    """Hopper multiplies FP8 only in tiles of 64 rows, so splits fill the GPU."""
+    row_tiles, splits = triton.cdiv(outputs, 64), triton.cdiv(inputs, 1024)
+    if may_split and tokens == 8 and row_tiles * splits <= 2 * gpu.multiprocessors:
+        # All programs fit at once, with all their weights, which they load while they wait.
+        return Tile(tokens, 64, 1024, 1, warps=8, lanes=8, splits=splits, early=True)
+    splits = 1
+    while may_split and splits < _MAX_SPLITS and row_tiles * splits < 0.9 * gpu.multiprocessors:
+        splits *= 2
+    # A kernel that starts beside a long one crowds onto the few multiprocessors with room.
+    early = tokens > 16 or outputs * inputs <= 2**25
+    if may_split and inputs > 2 * outputs:
+        return Tile(tokens, 64, 256, 3, splits=min(2 * splits, _MAX_SPLITS), early=early)
+    return Tile(tokens, 64, 128, 6, splits=splits, early=early)
+
+
+def _for_16_bits(block: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
+    share = outputs / gpu.multiprocessors
     if share > 64:
         tile = _for_many_outputs(block, share)
     elif share > 32:
@@ -37,9 +81,6 @@ def choose_tile(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_s
         if may_split and wider_pays and inputs >= 128 * tile.rows:
             splits = min(gpu.multiprocessors // triton.cdiv(outputs, 64), _MAX_SPLITS)
             tile = Tile(block, 64, 128 if block < 128 else 64, 6, splits=max(splits, 1))
-    while 2 * (tile.tokens + tile.rows) * tile.step * tile.stages >= gpu.shared_bytes:
-        smaller = {"stages": tile.stages - 1} if tile.stages > 4 else {"step": tile.step // 2}
-        tile = tile._replace(**smaller)
     return tile
 
 
