@@ -62,16 +62,24 @@ def test_a_configuration_file_is_read(build, llama, eagle, tmp_path, form):
     assert (built.method, built.facts["max_num_seqs"]) == ("eagle", 3)
 
 
-def test_data_parallel_ranks_of_an_moe_model_get_one_depth(build, eagle, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "depths"), [(["-dp=2"], [0, 1, 2]), (["-dp=2", "-pp=2"], [2])], ids=["vote", "stages"]
+)
+def test_data_parallel_ranks_of_an_moe_model_choose_if_they_can_vote(
+    build, eagle, tmp_path, flags, depths
+):
     moe = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
     target = write(tmp_path, LLAMA | moe)
-    built = build(target, "-dp=2", method="auto", model=eagle, num_speculative_tokens="2")
-    assert built.depths == [2] and "fixed at 2" in built.log
+    built = build(target, *flags, method="auto", model=eagle, num_speculative_tokens="2")
+    assert built.depths == depths, built.error
+    assert ("fixed at 2" in built.log) == (len(depths) == 1)
 
 
-def test_ranks_under_torchrun_get_one_depth(build, llama, eagle):
+def test_under_torchrun_only_tensor_parallel_ranks_choose(build, llama, eagle):
     built = build(llama, *TORCHRUN, env=RANK, method="auto", model=eagle)
-    assert built.depths == [3] and "external launcher" in built.log
+    assert built.depths == [0, 1, 2, 3, 5, 7], built.error
+    built = build(llama, *TORCHRUN, "-dp=2", env=RANK, method="auto", model=eagle)
+    assert built.depths == [3] and "external launcher" in built.log, built.error
 
 
 def test_a_mamba2_hybrid_gets_one_depth(build, tmp_path):

@@ -15,13 +15,16 @@ DEPTH = 3
 CHAIN, TREE = DraftShape.chain(DEPTH), DraftShape(DEPTH, 15)
 
 
-def auto_with_free_trees(acceptance="standard", connector=None, host_lengths=False):
+def auto_with_free_trees(acceptance="standard", connector=None, host_lengths=False, ranks=1):
     config = SimpleNamespace(
         additional_config=SpeculationOptions(auto_depth=True).added_to({}),
         num_speculative_tokens=DEPTH,
         speculative_config=SimpleNamespace(model="drafter", rejection_sample_method=acceptance),
         scheduler_config=SimpleNamespace(max_num_seqs=8),
-        parallel_config=SimpleNamespace(data_parallel_size=1, distributed_executor_backend="uni"),
+        parallel_config=SimpleNamespace(
+            data_parallel_size=ranks, dp_sync_interval=16, distributed_executor_backend="uni"
+        ),
+        model_config=SimpleNamespace(is_moe=True),
         kv_transfer_config=connector,
     )
     backend = SimpleNamespace(capabilities=SimpleNamespace(host_lengths=host_lengths))
@@ -80,6 +83,15 @@ def test_a_round_is_not_charged_for_launching_the_next_steps_prompt(launched, ti
 def test_the_host_has_a_floor_only_where_its_work_does_not_follow_the_drafts(engine, step, waited):
     (observed,) = timed_rounds(auto_with_free_trees(**engine), **step)
     assert observed[-1] == waited
+
+
+@pytest.mark.parametrize(("rows", "loads"), [(8, [8]), (0, [])], ids=["round", "beside a prompt"])
+def test_a_data_parallel_round_is_timed_at_the_widest_ranks_load(rows, loads):
+    auto = auto_with_free_trees(ranks=2)
+    with patch.object(auto.policy.costs, "observe") as observe:
+        for _ in range(2):
+            auto.observe(step_of(DEPTH + 1), output_of(rows=rows))
+    assert [call.args[0].requests for call in observe.call_args_list] == loads
 
 
 def test_a_tree_that_the_worker_never_runs_is_given_up_until_a_request_leaves():

@@ -1,12 +1,13 @@
 """A server of Qwen3.5-MoE and its MTP head on two data-parallel ranks, which step together."""
 
+import json
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import conditions, lean, rank_lean, scenarios
+from tests.device.kit import checks, conditions, lean, rank_lean, scenarios, scripted_server
 from tests.device.kit.checks import EAGER, PIECEWISE, ROUND
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS
@@ -18,8 +19,9 @@ ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"data_parallel_size": 2, "enable_expert
 # So a lone request is padded for the target and not for the drafter, and so is an idle rank.
 WIDE_ONLY = {"decode_cudagraph_capture_request_sizes": [2]}
 ARGUMENTS["compilation_config"] = FEW_GRAPHS["compilation_config"] | WIDE_ONLY
+DEPTH = 3
 # The ranks run dummy batches until they next compare notes, and that is every 16 steps by default.
-DENSE = hybrid_setup(k=5, auto=True, dp_sync_interval=4, **ARGUMENTS)
+DENSE = hybrid_setup(k=DEPTH, auto=True, dp_sync_interval=4, **ARGUMENTS)
 SETUP = replace(
     DENSE,
     recipe=replace(DENSE.recipe, family="qwen3_5_moe_text", recurrent_layers=1),
@@ -27,23 +29,61 @@ SETUP = replace(
     on_cuda={"moe_backend": "triton"},
     warm_up=True,
 )
-DEPTH = 3
+AT_THE_CEILING = {1: [DEPTH], 2: [DEPTH]}
 BESIDE_A_PROMPT = PIECEWISE | {"draft_decode": "full"}
 
 
 class ENGINE(RanksServer):
+    main_module = scripted_server.__name__
+
     def check(self, asks, *during, **how):
         """With lookup silent, so that every draft can be judged."""
         with rank_lean.judged_as_lean(self):
             return super().check(asks, lean.head_only, *during, **how)
 
     def start(self):
+        self._script = self._folder / "depths.json"
+        self._script.write_text(json.dumps(AT_THE_CEILING))
+        self.environment[scripted_server.SCRIPT] = str(self._script)
         super().start()
-        self.setup = replace(self.setup, k=DEPTH)
+        self._settle()
+
+    @contextmanager
+    def voting(self, script):
+        """A rank with n requests votes for the depths `script[n]` in turn, or as `auto` would."""
+        self._script.write_text(json.dumps(script))
+        try:
+            yield
+        finally:
+            self._script.write_text(json.dumps(AT_THE_CEILING))
+        self._settle()
+
+    def _settle(self):
+        """The agreed depth outlasts a wave, so the next request is drafted for from its start."""
+        self.post("/v1/completions", prompt=prompt(3), max_tokens=8, ignore_eos=True)
 
 
-def test_the_fixed_depth_is_announced(engine):
-    assert f"the depth is fixed at {DEPTH}" in engine.logged()
+def test_an_idle_rank_follows_every_change_of_depth(engine):
+    with engine.voting({1: [0, 2, 1, 3, 0, 3, 2, 0, 1]}):
+        run = engine.check([Ask(prompt(4), 72)], places=[0])
+    assert not run.notes["ranks"][1].run.steps
+    assert {step.depth for step in run.steps if step.paths == ROUND} == {0, 1, 2, 3}
+
+
+def test_the_busiest_rank_decides_the_depth(engine):
+    asks = [Ask(prompt(4), 72), Ask(prompt(5), 28, start=5), Ask(prompt(6), 28, start=5)]
+    with engine.voting({1: [3], 2: [1]}):
+        run = engine.check(asks, steady=[ROUND, BESIDE_A_PROMPT], places=[0, 1, 1])
+    for seen in run.notes["ranks"]:
+        assert 1 in {step.depth for step in seen.run.steps if step.paths == ROUND}
+    light = run.notes["ranks"][0].run
+    assert {(step.requests, step.depth) for step in light.steps} == {(1, 3), (1, 1)}
+
+
+def test_ranks_that_choose_by_their_own_clocks_agree(engine):
+    asks = [Ask(prompt(4), 32), Ask(prompt(5), 12, start=2), Ask(prompt(6), 12, start=2)]
+    with engine.voting({}), patch.object(checks, "_path_faults", lambda *_: []):
+        engine.check(asks, places=[0, 1, 1])  # Any depth may be chosen, so any path is right.
 
 
 def test_an_idle_rank_follows_one_request_to_max_model_len(engine):

@@ -131,6 +131,16 @@ def _has_data_parallel_ranks(s: Settings) -> bool:
     return s.parallel.data_parallel_size > 1 and (s.model.is_moe or _has_external_launcher(s))
 
 
+def _can_vote(parallel: ParallelConfig) -> bool:
+    """For `scheduling.ranks.DepthAgreement`."""
+    return envs.VLLM_ENABLE_V1_MULTIPROCESSING and not (
+        parallel.enable_elastic_ep
+        or parallel.enable_fault_tolerance
+        or parallel.use_ubatching
+        or parallel.pipeline_parallel_size > 1
+    )
+
+
 def _has_recurrent_layers(s: Settings) -> bool:
     return s.model.is_hybrid or s.model.is_attention_free
 
@@ -223,16 +233,27 @@ _feature(
     lambda s: _has_lora(s) and s.parallel.data_parallel_size > 1 and s.model.is_moe,
 )
 _feature(
-    "ranks under an external launcher",
+    "several groups of ranks under an external launcher",
     Gain.AUTO_DEPTH,
-    "they step together, and each has its own scheduler",
+    "they step together, and only tensor-parallel ranks share a choice",
     "Let vLLM start the ranks: remove --distributed-executor-backend.",
-    lambda s: _has_external_launcher(s) and s.parallel.world_size > 1,
+    lambda s: (
+        _has_external_launcher(s)
+        and (s.parallel.world_size > s.parallel.tensor_parallel_size or _has_data_parallel_ranks(s))
+    ),
+)
+_feature(
+    "data-parallel ranks that cannot vote",
+    Gain.AUTO_DEPTH,
+    "an MoE model's ranks must be a fixed set of processes that take one pass a step",
+    "Remove --enable-elastic-ep, --enable-fault-tolerance, --enable-dbo, "
+    "--pipeline-parallel-size and VLLM_ENABLE_V1_MULTIPROCESSING=0.",
+    lambda s: _has_data_parallel_ranks(s) and not _can_vote(s.parallel),
 )
 _feature(
     "data parallelism",
-    Gain.FUSED_PASS | Gain.TREES | Gain.AUTO_DEPTH | Gain.MIXED_FULL_GRAPHS | Gain.DEFAULT_DRAFTER,
-    "the ranks of an MoE model step together, and each has its own scheduler",
+    Gain.FUSED_PASS | Gain.TREES | Gain.MIXED_FULL_GRAPHS | Gain.DEFAULT_DRAFTER,
+    "the ranks of an MoE model step together",
     "Use --tensor-parallel-size in place of --data-parallel-size.",
     _has_data_parallel_ranks,
 )

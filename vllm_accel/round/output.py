@@ -70,6 +70,7 @@ class RoundOutput(AsyncModelRunnerOutput):
     def get_output(self) -> ModelRunnerOutput:
         output = self.model_runner_output
         output.measurements.waited = self._wait_for_tokens()
+        output.measurements.rows = self._batch.shape.rows
         rows = self._packed_output.tolist()
         output.sampled_token_ids = [
             row[FIRST_TOKEN : FIRST_TOKEN + row[NUM_SAMPLED]] for row in rows

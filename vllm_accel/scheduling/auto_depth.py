@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -17,6 +18,7 @@ from vllm_accel.scheduling.messages import (
     measurements_of,
 )
 from vllm_accel.scheduling.policy import DepthPolicy
+from vllm_accel.scheduling.ranks import DepthAgreement
 from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 from vllm_accel.scheduling.speedup import RareAcceptanceWarning, SpeedupTotals
 
@@ -51,7 +53,12 @@ class AutoDepth:
         speculative, depths = config.speculative_config, draft_depths(config)
         assert speculative is not None
         costs = unmeasured_costs(depths, config.scheduler_config.max_num_seqs)
-        self.policy = DepthPolicy(depths[-1], costs)
+        parallel, steps_per_choice = config.parallel_config, 1
+        self.agreement: DepthAgreement | None = None
+        if parallel.data_parallel_size > 1 and config.model_config.is_moe:
+            steps_per_choice = parallel.dp_sync_interval
+            self.agreement = DepthAgreement(steps_per_choice)
+        self.policy = DepthPolicy(depths[-1], costs, steps_per_choice)
         self.speedup = SpeedupTotals()
         self.choice = NO_DRAFTS  # for the step that is being scheduled
         self.max_tree_requests = 0  # until the worker has timed its trees
@@ -59,6 +66,8 @@ class AutoDepth:
         # Imposed acceptance gives a tree's side branches nothing.
         self._trees_can_gain = speculative.rejection_sample_method != "synthetic"
         self._measures_host = _waits_only_for_tokens(config)
+        self._has_scheduler_per_rank = parallel.distributed_executor_backend == "external_launcher"
+        self._has_fast_path = False  # until the worker has timed it
         self._trees_fit = False
         self._steps_without_tree = 0
         self._mean_context = 0
@@ -70,13 +79,23 @@ class AutoDepth:
         self._trees_fit, self.choice = trees_fit, NO_DRAFTS
 
     def __getitem__(self, num_requests: int) -> int:
+        if self.agreement:
+            self.choice = DraftShape.chain(self.agreement.depth)
+        elif self._has_scheduler_per_rank:
+            # These schedule the same steps, but their clocks differ. The first one decides.
+            self.choice = get_tp_group().broadcast_object(self.choose(num_requests))
+        else:
+            self.choice = self.choose(num_requests)
+        return self.choice.depth
+
+    def choose(self, num_requests: int) -> DraftShape:
+        """What this scheduler would draft, were it alone."""
         trees = (
             self._trees_fit
             and self._trees_can_gain
             and self._steps_without_tree < MAX_STEPS_WITHOUT_TREE
         )
-        self.choice = self.policy.choose(Load(num_requests, self._mean_context), trees)
-        return self.choice.depth
+        return self.policy.choose(Load(num_requests, self._mean_context), trees)
 
     def after_schedule(self, step: SchedulerOutput) -> None:
         widest = max(step.num_scheduled_tokens.values(), default=0)
@@ -87,7 +106,7 @@ class AutoDepth:
     def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         measured = measurements_of(output)
         if measured.costs:
-            self.policy.costs = CostModel(measured.costs)
+            self.policy.costs, self._has_fast_path = CostModel(measured.costs), True
             self.max_tree_requests = max(
                 (row[-1][0] for shape, row in measured.costs.items() if shape.is_tree), default=0
             )
@@ -125,8 +144,12 @@ class AutoDepth:
             # can outlast a round. Deep rounds meet prompts more often, and would look slow.
             and not self._launched_a_prompt
         )
+        requests = len(contexts)
+        if self.agreement and self._has_fast_path:
+            # Only the worker knows whether the other ranks were decoding, and how many requests.
+            requests, steady = measured.rows, steady and measured.rows > 0
         if steady and shape == self._last_steady_shape:
-            load, costs = Load(len(contexts), self._mean_context), self.policy.costs
+            load, costs = Load(requests, self._mean_context), self.policy.costs
             # The host fills a grammar's mask for each draft, so its time is no floor for others.
             measures_host = self._measures_host and not step.has_structured_output_requests
             waited = measured.waited if measures_host else None

@@ -34,6 +34,8 @@ class Measurements:
     # The seconds for which the host waited for a round's tokens: exactly 0 if they were ready,
     # and None if the step was not replayed whole.
     waited: float | None = None
+    # The requests of such a round, padding included.
+    rows: int = 0
     # The trees that were verified, and for each request how many drafts would have been accepted
     # without the tree.
     tree: DraftShape | None = None

@@ -1,5 +1,6 @@
 """vLLM's scheduler, with the drafts chosen for each step, and with slots for trees."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -16,6 +17,7 @@ from vllm_accel.compat import engine_core as engine_core_compat
 from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.scheduling.auto_depth import AutoDepth
 from vllm_accel.scheduling.messages import TreeStep
+from vllm_accel.scheduling.ranks import ABSTAIN, Vote
 from vllm_accel.scheduling.salts import with_salt
 from vllm_accel.scheduling.shape import DraftShape
 from vllm_accel.scheduling.short_prompts import remove_padding_from_prompts
@@ -61,6 +63,8 @@ class AutoDepthScheduler(Scheduler):
         if options.auto_depth:
             self.auto = self.dynamic_sd_lookup = AutoDepth(vllm_config)
             engine_core_compat.answer_speedup_calls()
+            if self.auto.agreement:
+                engine_core_compat.idle_at_the_agreed_depth()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         trees_fit = self._trees_fit()
@@ -108,6 +112,24 @@ class AutoDepthScheduler(Scheduler):
         if self.auto:
             self.auto.observe(scheduler_output, model_runner_output)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def collect_dp_state(self) -> Sequence[float] | None:
+        """Any answer but None makes the ranks compare notes, so we vote only when they would."""
+        state = super().collect_dp_state()
+        if not (self.auto and self.auto.agreement):
+            return state
+        vote = self.auto.agreement.vote(len(self.running), self.auto.choose)
+        if state is None:
+            return vote
+        return [*state, *(vote or ABSTAIN)]
+
+    def update_dp_state(self, scheduler_states: list[list[float]], all_idle: bool) -> None:
+        if self.auto and self.auto.agreement:
+            size = len(Vote._fields)
+            votes = [Vote(*map(int, state[-size:])) for state in scheduler_states]
+            self.auto.agreement.count(votes, all_idle)
+            scheduler_states = [state[:-size] for state in scheduler_states]
+        super().update_dp_state(scheduler_states, all_idle)
 
 
 class AsyncAutoDepthScheduler(AutoDepthScheduler, AsyncScheduler):

@@ -26,6 +26,7 @@ EXIT_PATIENCE_S = 180
 
 class RanksServer(Server):
     models_class = Models
+    main_module = "vllm.entrypoints.cli.main"
 
     def __init__(self, setup, device, folder, log):
         self.setup, self.device, self.log, self._folder = setup, device, log, folder
@@ -42,7 +43,7 @@ class RanksServer(Server):
         arguments |= {"device": device.kind, "host": "127.0.0.1", "port": port}
         arguments |= {"api_server_count": 1, "worker_extension_cls": rank_watch.EXTENSION}
         arguments |= {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
-        self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+        self._command = [sys.executable, "-m", self.main_module]
         self._command += ["serve", self.model, *map(_flag, arguments.items())]
         self._turns, self.stack = count(), ExitStack()
 

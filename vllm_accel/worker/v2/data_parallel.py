@@ -14,6 +14,16 @@ from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 Agreement = tuple[BatchExecutionDescriptor, DPSyncState | None]
 
 
+def idle_step_at(depth: int, dummy: SchedulerOutput) -> SchedulerOutput:
+    """An idle rank's dummy batch, which vLLM makes for the ceiling, at the ranks' agreed depth."""
+    return replace(
+        dummy,
+        num_scheduled_tokens=dict.fromkeys(dummy.num_scheduled_tokens, depth + 1),
+        total_num_scheduled_tokens=len(dummy.num_scheduled_tokens) * (depth + 1),
+        num_spec_tokens_to_schedule=depth,
+    )
+
+
 class RanksDiffer(OffFastPath):
     """The step's one collective has run, so vLLM's runner must be given its result."""
 
@@ -31,7 +41,9 @@ class DataParallelHook(RoundHook):
 
     def admit(self, step: SchedulerOutput, batch: RoundBatch) -> RoundBatch:
         """`batch` with the padding that the ranks agree on."""
-        if batch.lacks_drafts:  # The ranks compare their scheduled counts.
+        # The ranks compare their scheduled counts. And a round drafts as deep as it verifies,
+        # where a rank off the fast path would make fewer passes, and so fewer collectives.
+        if batch.lacks_drafts or step.num_spec_tokens_to_schedule != batch.shape.drafts.depth:
             raise OffFastPath(UNEVEN_DRAFTS)
         agreement = self._agree(batch)
         (desc, sync_state), shape = agreement, batch.shape

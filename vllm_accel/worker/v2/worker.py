@@ -210,6 +210,10 @@ class AccelWorker(Worker):
         super().wake_up(tags)
         self._sleeping_tags -= set(tags or SLEEP_TAGS)
 
+    def accel_set_idle_depth(self, depth: int) -> None:
+        """How deep this rank's dummy batches draft. Only the engine core may call it."""
+        self.model_runner.idle_depth = depth
+
     def accel_report(self) -> dict[str, Any]:
         """What ran from graphs and what did not. Call it through `collective_rpc`."""
         if self._sleeping_tags:
