@@ -40,6 +40,7 @@ def _with_index_minus_one(tensor: torch.Tensor) -> torch.Tensor:
 class AccelDFlashSpeculator(ModelSpeculator, DFlashSpeculator):
     """Drafts a whole block in one pass. Implements `BlockDrafter`."""
 
+    model: Any
     query_cudagraph_manager: BlockGraphManager
     temperature: torch.Tensor
     seeds: torch.Tensor
