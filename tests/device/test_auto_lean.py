@@ -92,11 +92,11 @@ def test_a_reload_refreshes_the_copies(check_head):
 
 
 @pytest.fixture
-def check_lookup(engine):
-    """`engine.check`, with the drafts judged by lookup's rule. Returns their counts by source."""
+def check_lookup(engine, reference):
+    """`engine.check`, and lookup's rule for what it made of the drafts. Returns their counts."""
 
     def check(asks, *during, **how):
-        with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
+        with patch.object(engine.models, "drafter", reference):
             run = engine.check(asks, lookup.heads_noted, *during, **how)
         return lookup.check_rule(run, VOCAB_SIZE)
 
@@ -105,11 +105,10 @@ def check_lookup(engine):
 
 @scenarios.both_paths
 def test_lookup_follows_its_rule_through_chunks_depths_and_new_slots(
-    engine, check_lookup, path, steady
+    check_head, check_lookup, path, steady
 ):
     """Each prompt shows a reply to its own ending. Three requests leave a pad row."""
-    with patch.object(checks, "_draft_faults", lambda *_: []):
-        shown = engine.check([Ask(prompt(9, seed), 14) for seed in range(3)], lean.head_only)
+    shown = check_head([Ask(prompt(9, seed), 14) for seed in range(3)])
     prompts = [2 * reply.sequence + reply.ask.prompt for reply in shown.replies]
     asks = [Ask(tokens, 20) for tokens in prompts] + [Ask(prompts[0][5:], 16, start=22)]
     depths = partial(conditions.scripted_depths, [3, 3, 3, 3, 0, 2, 2, 1, 1])

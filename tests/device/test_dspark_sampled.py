@@ -8,9 +8,8 @@ from tests.device.kit import block_scenarios, checks, scenarios
 from tests.device.kit.records import Ask, prompt
 
 pytestmark = pytest.mark.extended
-SETUP = block_scenarios.setup_of(
-    "dspark", speculation={"draft_sample_method": "probabilistic"}, auto=False, at_start=()
-)
+SAMPLED = {"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.6}
+SETUP = block_scenarios.setup_of("dspark", speculation=SAMPLED, auto=False, at_start=())
 
 
 def test_greedy_requests_get_the_references_drafts(engine):

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import checks, conditions, lean, lookup, rank_lean, scenarios
+from tests.device.kit import conditions, lean, lookup, rank_lean, scenarios
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import VOCAB_SIZE
@@ -38,7 +37,7 @@ def test_the_lean_head_drafts_across_a_block_edge(engine, path, steady):
 
 
 def test_lookup_follows_its_rule_as_the_depth_changes(engine):
-    with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
+    with rank_lean.judged_as_lean(engine):
         shown = engine.check([Ask(prompt(9, seed), 14) for seed in range(2)], lean.head_only)
         asks = [Ask(2 * reply.sequence + reply.ask.prompt, 20) for reply in shown.replies]
         depths = partial(conditions.scripted_depths, [3, 3, 3, 3, 0, 2, 2, 1, 1])
@@ -49,6 +48,6 @@ def test_lookup_follows_its_rule_as_the_depth_changes(engine):
 def test_a_prefix_hit_compiles_nothing(engine):
     shared = prompt(2 * engine.block_size + 3)
     steps = len(shared) // 32 + 12
-    with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
-        run = engine.check([Ask(shared, 6), Ask(shared, 6, start=steps)])
+    with rank_lean.judged_as_lean(engine):
+        run = engine.check([Ask(shared, 6), Ask(shared, 6, start=steps)], lookup.heads_noted)
     assert run.replies[1].cached_tokens >= engine.block_size

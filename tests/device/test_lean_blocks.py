@@ -68,6 +68,20 @@ def test_each_draft_of_a_chain_follows_from_the_last(
     assert losses.median() == 0 and losses.max() < 0.4, losses
 
 
+def test_with_a_markov_head_of_rank_0_each_draft_is_its_own_best_token(where, matmul, heads):
+    from vllm_accel.drafters.lean.block import BlockHead
+    from vllm_accel.worker.v2.spec_decode.block.speculator import AccelDSparkSpeculator
+
+    empty = SimpleNamespace(markov_w1=nn.Embedding(VOCAB_SIZE, 0))
+    speculator = SimpleNamespace(model=SimpleNamespace(model=SimpleNamespace(markov_head=empty)))
+    weight, wanted = normal(where, VOCAB_SIZE, WIDTH), torch.tensor([[5, 900, 7], [64, 1, 333]])
+    shard = heads.Shard(Drafter(weight), VOCAB_SIZE)
+    head = BlockHead(shard, matmul, AccelDSparkSpeculator._markov_head(speculator))
+    drafts = torch.full((2, 5), -1).to(where)
+    head.best_chain(weight[wanted.flatten().to(where)], drafts[:, 4], drafts[:, :3])
+    assert drafts.tolist() == [[*row, -1, -1] for row in wanted.tolist()]
+
+
 @pytest.mark.parametrize("applies_norm", [True, False])
 def test_a_shared_heads_norm_is_applied_if_the_model_applies_it(where, matmul, heads, applies_norm):
     drafter = Drafter(normal(where, 288, WIDTH) / 16)

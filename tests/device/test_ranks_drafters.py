@@ -3,13 +3,14 @@
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.device.kit import block_scenarios, checks, lean
 from tests.device.kit.block_drafters import DEPTH
 from tests.device.kit.engine import Setup
 from tests.device.kit.rank_host import FEW_GRAPHS, TensorParallelEngine
 from tests.device.kit.records import Ask, prompt
-from tests.device.kit.targets import Recipe
+from tests.device.kit.targets import VOCAB_SIZE, Recipe
 
 pytestmark = [pytest.mark.extended, pytest.mark.devices(2)]
 ENGINE = TensorParallelEngine
@@ -23,8 +24,9 @@ SETUP = Setup(
 
 
 def test_each_rank_scores_its_own_rows_of_the_lean_lm_head(engine):
-    # A rank rounds its own part of a layer, which the reference does not follow.
-    with patch.object(checks, "TIE_MARGIN", 1.0 if engine.device.kind == "cuda" else 0.15):
+    blocks = torch.arange(VOCAB_SIZE).view(2, -1).tolist()  # Each rank's rows are one block.
+    reference = engine.models.drafter.lean(engine.device, blocks, ranks=2)
+    with patch.object(engine.models, "drafter", reference):
         run = engine.check([Ask(prompt(14), 12), Ask(prompt(19), 8, start=2)], lean.head_only)
     assert run.acceptance > 0.2
 

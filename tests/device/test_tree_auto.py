@@ -1,14 +1,14 @@
-"""Draft trees under `method: auto`, from a lean EAGLE-3 drafter."""
+"""What `method: auto` ships: draft trees from a lean EAGLE-3 drafter, with lookup."""
 
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import checks, conditions, lean, trees
+from tests.device.kit import conditions, lean, lookup, trees
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
-from tests.device.kit.targets import Recipe
+from tests.device.kit.targets import VOCAB_SIZE, Recipe
 
 pytestmark = pytest.mark.extended
 SETUP = Setup(
@@ -16,19 +16,29 @@ SETUP = Setup(
     k=3,
     arguments={
         "max_num_seqs": 3,
+        # A wider pass would take the layers' original weights, which the reference does not.
+        "max_num_batched_tokens": 64,
         "compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 3]},
     },
     speculation={"tree_nodes": 20, "lean_drafter": True, "lookup": True},
     auto=True,
-    at_start=(trees.small_lm_head_blocks,),
+    at_start=(lean.small_blocks, lookup.heads_kept),
 )
 
 
-def check(engine, asks, script=(20,)):
-    """The lean drafter's nodes are not the fp32 drafter's, so only text and paths are judged."""
-    with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
-        choices = partial(trees.scripted_choices, script) if script else conditions.depth_policy
-        return trees.check(engine, asks, choices, judge_nodes=False)
+@pytest.fixture(autouse=True)
+def rounded_drafter(engine):
+    reference = lean.LeanReference(engine.models.drafter, engine.facts["blocks"], engine.device)
+    with patch.object(engine.models, "drafter", reference):
+        yield
+
+
+def check(engine, asks, script=(20,), *during):
+    """The drafter's chains and nodes are judged by the reference, and lookup's by its rule."""
+    choices = partial(trees.scripted_choices, script) if script else conditions.depth_policy
+    run = trees.check(engine, asks, choices, lookup.heads_noted, *during)
+    run.notes["by_source"] = lookup.check_drafts(run, VOCAB_SIZE)
+    return run
 
 
 def hot(length, tokens):
@@ -39,13 +49,16 @@ def test_the_table_lists_each_size(engine):
     assert "draft trees: 15/20 nodes, for up to 3 requests" in engine.log.read_text()
 
 
-@pytest.mark.only_on("npu")
-def test_the_chain_inside_a_tree_is_the_fp32_drafters(engine):
-    """The margin allows for the NPU's 8-bit weights. A GPU's 4 bits would hide a wrong length."""
-    asks, choices = [hot(4, 24), hot(6, 24)], partial(trees.scripted_choices, (20, 15))
-    with patch.object(checks, "TIE_MARGIN", 0.15):
-        run = trees.check(engine, asks, choices, lean.head_only, judge_nodes=False)
-    assert run.notes["side_paths"]
+def test_lookup_overrules_the_chain_and_is_a_branch_of_the_tree(engine):
+    """The drafter cannot know of the bias."""
+    run = check(engine, [Ask(prompt(4), 20, sampling={"logit_bias": {7: 100.0}}), hot(6, 16)])
+    assert run.notes["by_source"]["lookup", "accepted"] >= 6
+    assert any(from_lookup for _, from_lookup in run.notes["side_paths"])
+
+
+def test_a_drafter_that_is_slightly_wrong_is_caught(engine):
+    with pytest.raises(AssertionError, match="wrong (drafts|nodes)"):
+        check(engine, [hot(4, 16), hot(6, 16)], (20,), lean.stale_copy)
 
 
 def test_sizes_and_depths_change_within_requests(engine):

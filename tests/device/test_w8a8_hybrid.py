@@ -3,21 +3,22 @@
 The checkpoint spares its MTP head, so the lean drafter works around that head's experts.
 """
 
-from unittest.mock import patch
+from dataclasses import replace
 
 import pytest
 
-from tests.device.kit import checks, scenarios
+from tests.device.kit import rank_lean, scenarios
 from tests.device.kit.engine import hybrid_experts_setup
 
 pytestmark = pytest.mark.extended
-SETUP = hybrid_experts_setup(w8a8=True, auto=True, speculation={"lean_drafter": True}, warm_up=True)
+WHOLE = hybrid_experts_setup(w8a8=True, auto=True, speculation={"lean_drafter": True}, warm_up=True)
+# A wider pass would take the layers' original weights, which the reference does not.
+SETUP = replace(WHOLE, arguments=WHOLE.arguments | {"max_num_batched_tokens": 32})
 
 
 @pytest.fixture(autouse=True)
 def rounded_drafter(engine):
-    """The reference drafter keeps its weights whole. CUDA's copies have 4 bits, the NPU's 8."""
-    with patch.object(checks, "TIE_MARGIN", 1.5 if engine.device.kind == "cuda" else 0.16):
+    with rank_lean.judged_as_lean(engine):
         yield
 
 

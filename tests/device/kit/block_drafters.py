@@ -13,7 +13,7 @@ from torch import nn
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from tests.device.kit import checks
-from tests.device.kit.lean import rounded, two_stage_scores
+from tests.device.kit.lean import round_projections, rounded, two_stage_scores
 from tests.device.kit.targets import VOCAB_SIZE, target_config
 
 MASK_TOKEN, DEPTH, MAX_LEN = 500, 3, 512
@@ -55,14 +55,13 @@ class BlockDrafter(nn.Module):
         self._query_layers = [first, second]
         self._lean_head = None
 
-    def lean(self, device, blocks):
+    def lean(self, device, blocks, ranks=1, head_dtype=torch.bfloat16):
         """The same drafter, rounded as the device rounds it. `blocks` lists the LM head's."""
         lean = copy.copy(self)
-        lean._lean_head = rounded(self.head.weight, device), rounded(self.markov_w2, device), blocks
+        lm_head = rounded(self.head.weight, device, dtype=head_dtype)
+        lean._lean_head = lm_head, rounded(self.markov_w2, device), blocks
         lean._query_layers = copy.deepcopy(self._query_layers)
-        for layer in nn.ModuleList(lean._query_layers).modules():
-            if isinstance(layer, nn.Linear):
-                layer.weight.data = rounded(layer.weight, device)
+        round_projections(nn.ModuleList(lean._query_layers), device, ranks)
         return lean
 
     def export(self):

@@ -5,6 +5,7 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.device.kit import checks, conditions, lean, scenarios
 from tests.device.kit.block_drafters import DEPTH
@@ -65,7 +66,9 @@ class BlockDrafting:
     @pytest.fixture
     def check(self, engine):
         """`engine.check` with lookup silent, and every draft judged by the lean reference."""
-        reference = engine.models.drafter.lean(engine.device, engine.facts["blocks"])
+        dtype = getattr(torch, engine.arguments.get("dtype", "bfloat16"))  # the target's
+        blocks = engine.facts["blocks"]
+        reference = engine.models.drafter.lean(engine.device, blocks, head_dtype=dtype)
         with patch.object(engine.models, "drafter", reference):
             yield lambda asks, *during, **how: engine.check(asks, lean.head_only, *during, **how)
 

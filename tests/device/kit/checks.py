@@ -6,6 +6,7 @@ does not spoil the comparison of what follows it.
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import torch
 
@@ -30,11 +31,12 @@ EAGER_DRAFTER = EAGER | {"target": "full"}
 
 def check_run(models, run, steady, mixed):
     faults = []
-    for reply in run.replies:
+    for index, reply in enumerate(run.replies):
         if reply.tokens:
             logits, hidden_states = models.forward(reply)
             faults += _worst("text", reply, text_faults(reply, logits, models.tie_margin))
-            faults += _worst("drafts", reply, _draft_faults(models, reply, hidden_states))
+            drafted = _before_lookup(reply, run.notes.get("heads", {}).get(index))
+            faults += _worst("drafts", reply, _draft_faults(models, drafted, hidden_states))
             faults += _worst("acceptance", reply, _acceptance_faults(reply))
         faults += _worst("length", reply, _length_faults(reply))
     faults += _path_faults(run, steady, mixed)
@@ -124,6 +126,18 @@ def _origin(reply, index):
 def _finished_rounds(reply):
     """The host runs ahead, so it may verify drafts for a request that has already ended."""
     return [round_ for round_ in reply.rounds if round_.known < len(reply.sequence)]
+
+
+def _before_lookup(reply, heads):
+    """`reply` with the drafter's own drafts, if `lookup.heads_noted` has kept them as `heads`."""
+    if heads is None:
+        return reply
+    by_known = dict(heads)
+    rounds = [
+        replace(round_, drafts=by_known[round_.known][: len(round_.drafts)])
+        for round_ in _finished_rounds(reply)
+    ]
+    return replace(reply, rounds=rounds)
 
 
 def _draft_faults(models, reply, hidden_states):

@@ -111,9 +111,9 @@ def heads_noted(host):
     )
 
 
-def check_rule(run, vocab_size):
-    """Each verified draft is what the rule makes of the head's, and is counted to its source."""
-    counts, unjudged = Counter(), 0
+def check_drafts(run, vocab_size):
+    """Each verified draft is what the rule makes of the head's. Returns them counted by source."""
+    counts = Counter()
     for index, reply in enumerate(run.replies):
         reference, sequence = Reference(vocab_size), reply.sequence
         revised = {
@@ -123,7 +123,7 @@ def check_rule(run, vocab_size):
         }
         for round_ in reply.rounds:
             if round_.known not in revised:  # the host ran on past the reply's end
-                unjudged += len(round_.drafts)
+                counts["unjudged"] += len(round_.drafts)
                 continue
             drafts, from_head, _ = revised[round_.known]
             assert round_.drafts == drafts[: len(round_.drafts)], f"{reply}: {round_}"
@@ -131,6 +131,13 @@ def check_rule(run, vocab_size):
                 source = "head" if position < from_head else "lookup"
                 counts[source, "drafts"] += 1
                 counts[source, "accepted"] += position < round_.accepted
+    return counts
+
+
+def check_rule(run, vocab_size):
+    """`check_drafts`, and the engine has counted each draft of a chain to its source."""
+    counts = check_drafts(run, vocab_size)
+    unjudged = counts.pop("unjudged", 0)
     reported = run.notes["sources"]
     assert counts <= reported, (counts, reported)
     assert reported["head", "drafts"] + reported["lookup", "drafts"] == (

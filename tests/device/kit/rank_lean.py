@@ -3,15 +3,12 @@
 from contextlib import nullcontext
 from unittest.mock import patch
 
-import torch
-
 from tests.device.kit import checks
-from tests.device.kit.lean import LeanReference, rounded
+from tests.device.kit.lean import LeanReference, round_projections, rounded
 from tests.device.kit.targets import VOCAB_SIZE
 
 WORKER = "tests.device.kit.rank_worker.LargeVocabularyWorker"
 LEAN = {"lean_drafter": True, "lookup": True}
-SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 
 
 def blocks_noted(host):
@@ -28,10 +25,7 @@ class _Reference(LeanReference):
         super().__init__(full, blocks, device)
 
     def _round_layers(self, drafter, device):
-        for name, layer in drafter.layer.named_modules():
-            if isinstance(layer, torch.nn.Linear) and name.endswith("_proj"):
-                shards = self._ranks if name.endswith(SPLIT_BY_INPUTS) else 1
-                layer.weight.data = rounded(layer.weight, device, shards=shards)
+        round_projections(drafter.layer, device, self._ranks)
         fc = rounded(self.full.export()[1]["mtp.fc.weight"], device, bits=8)
         drafter.mix.weight.data = fc[:, drafter.width :]
 

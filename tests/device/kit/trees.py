@@ -1,14 +1,15 @@
 """Checks for an engine that drafts trees. The usual checks judge only the chain inside each."""
 
 from collections import defaultdict
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from unittest.mock import patch
 
 import torch
 
-from tests.device.kit import checks, conditions
+from tests.device.kit import checks, conditions, lean
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,10 @@ def _check_nodes(models, reply, rounds, trees):
             assert len(set(tokens)) == len(tokens), tree
             probes.append((replace(round_, drafts=[*tree.path(node), 0]), tokens))
     paths = [round_ for round_, _ in probes]
-    logits = models.drafter.draft_logits(reply.sequence, models.forward(reply)[1], paths)
+    judge = models.drafter.draft_logits
+    if isinstance(models.drafter, lean.LeanReference):
+        judge = partial(judge, picks=[len(tokens) for _, tokens in probes])
+    logits = judge(reply.sequence, models.forward(reply)[1], paths)
     for (round_, tokens), rows in zip(probes, logits, strict=True):
         row = rows[len(round_.drafts) - 1]
         shortfall = (row.topk(len(tokens)).values[-1] - row[tokens].min()) / row[
@@ -118,14 +122,6 @@ def missed_move(host):
     yield
     with torch.inference_mode():
         layers[0] = first
-
-
-def small_lm_head_blocks(host):
-    """At start-up: give the tiny vocabulary enough blocks for a node to have several children."""
-    from vllm_accel.drafters.lean import kernels
-
-    patch.object(kernels, "BLOCK", 128).start()
-    return nullcontext()
 
 
 @contextmanager
