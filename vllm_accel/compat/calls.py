@@ -34,9 +34,9 @@ def note_calls_outside_steps(note: Callable[[Any], None]) -> None:
         if not (isinstance(method, str) and method in STEP_CALLS):
             note(vars(wrapper).get("worker"))
 
-    def run_method(wrapper: Any, method: Any, args: Any, kwargs: Any) -> Any:
-        note_unless_step(wrapper, method)
-        return run_here(wrapper, method, args, kwargs)
+    def run_method(obj: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        note_unless_step(obj, method)
+        return run_here(obj, method, args, kwargs)
 
     def execute_worker_rpc(process: WorkerProc, request: Any) -> None:
         _call_id, method, *_ = request

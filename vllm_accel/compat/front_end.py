@@ -175,13 +175,13 @@ def check_requests_last(check: Callable[[Any, int], None]) -> None:
     process = InputProcessor.process_inputs
 
     @wraps(process)
-    def process_checked(self: InputProcessor, *args: object, **kwargs: object) -> Any:
+    def process_checked(self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
         request = process(self, *args, **kwargs)
         try:
             check(request, self.model_config.get_vocab_size())
         except Exception:
             # Rendering has recorded the request's images as sent to the engine.
-            unsent = [feature.mm_hash for feature in request.mm_features or ()]
+            unsent = [item.mm_hash for item in request.mm_features or () if item.mm_hash]
             self.renderer.queue_mm_cache_invalidations(unsent)
             raise
         return request

@@ -193,7 +193,7 @@ def all_reduce_slots_for(num_calls: int) -> Iterator[None]:
 
     create = _custom_ops.init_custom_ar
 
-    def create_with_room(ipc_tensors: Any, rank_data: Any, *args: object) -> Any:
+    def create_with_room(ipc_tensors: Any, rank_data: Any, *args: Any) -> Any:
         # In place, because the communicator keeps this tensor of bytes alive.
         rank_data.resize_(max(len(rank_data), num_calls * _ALL_REDUCE_SLOT_BYTES))
         return create(ipc_tensors, rank_data, *args)
