@@ -66,9 +66,12 @@ class HostLengths:
         else:
             self._apply_rejections()
             verified = self._cached[self._idx_mapping]
-        # See `block_step` for the negative steps.
-        query_lens = np.full_like(verified, max(-draft_step, 1))
-        return Lengths(query_lens, np.minimum(verified + abs(draft_step), self.max_model_len))
+        if draft_step < 0:  # One pass over a whole block; see `block_step`.
+            query_len = num_drafted = -draft_step
+        else:
+            query_len, num_drafted = 1, draft_step
+        seq_lens = np.minimum(verified + num_drafted, self.max_model_len)
+        return Lengths(np.full_like(verified, query_len), seq_lens)
 
     def _target_seq_lens(self) -> np.ndarray:
         if self._seq_lens is None:

@@ -88,12 +88,6 @@ def load_inputs(
     batch: InputBatch, states: RequestState, buffers: RoundBuffers, trees: TreeStorage | None
 ) -> None:
     """Fill the target's inputs with each request's last token, and its tree or else its chain."""
-    tree_tensors = trees and (
-        trees.nodes,
-        trees.ancestors,
-        trees.batch_ancestors,
-        trees.cache_positions,
-    )
     _load_inputs_kernel[(batch.num_reqs,)](
         batch.idx_mapping,
         buffers.num_scheduled_drafts,
@@ -101,7 +95,10 @@ def load_inputs(
         states.last_sampled_tokens,
         states.draft_tokens,
         states.draft_tokens.stride(0),
-        *(tree_tensors or [None] * 4),
+        trees.nodes if trees else None,
+        trees.ancestors if trees else None,
+        trees.batch_ancestors if trees else None,
+        trees.cache_positions if trees else None,
         batch.input_ids,
         batch.positions,
         batch.is_padding.view(torch.int8),
