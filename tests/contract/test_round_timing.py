@@ -15,19 +15,21 @@ DEPTH = 3
 CHAIN, TREE = DraftShape.chain(DEPTH), DraftShape(DEPTH, 15)
 
 
-def auto_with_free_trees(acceptance="standard", connector=None, host_lengths=False, ranks=1):
+def auto_with_free_trees(
+    acceptance="standard", connector=None, host_lengths=False, ranks=1, executor="uni"
+):
     config = SimpleNamespace(
         additional_config=SpeculationOptions(auto_depth=True).added_to({}),
         num_speculative_tokens=DEPTH,
         speculative_config=SimpleNamespace(model="drafter", rejection_sample_method=acceptance),
         scheduler_config=SimpleNamespace(max_num_seqs=8),
         parallel_config=SimpleNamespace(
-            data_parallel_size=ranks, dp_sync_interval=16, distributed_executor_backend="uni"
+            data_parallel_size=ranks, dp_sync_interval=16, distributed_executor_backend=executor
         ),
         model_config=SimpleNamespace(is_moe=True),
         kv_transfer_config=connector,
     )
-    backend = SimpleNamespace(capabilities=SimpleNamespace(host_lengths=host_lengths))
+    backend = SimpleNamespace(needs_host_lengths=lambda _: host_lengths)
     with patch.object(auto_depth, "current_backend", return_value=backend):
         auto = auto_depth.AutoDepth(config)
     costs = {shape: [(8, 1.0)] for shape in (*map(DraftShape.chain, range(DEPTH + 1)), TREE)}
@@ -76,6 +78,7 @@ def test_a_round_is_not_charged_for_launching_the_next_steps_prompt(launched, ti
     [
         ({}, {}, 0.25),
         ({"host_lengths": True}, {}, None),
+        ({"executor": "mp"}, {}, None),
         ({"connector": "any"}, {}, None),
         ({}, {"has_structured_output_requests": True}, None),
     ],

@@ -61,6 +61,7 @@ class Engine:
     host: Host
     seed: int = 0
     requests: int = 1
+    reports_waits: bool = True
     choices: list = field(default_factory=list)
 
     def run(self, policy, steps):
@@ -81,7 +82,8 @@ class Engine:
             now += waited
             # The output is that of the step before.
             if len(set(shapes[:-1])) == 1:
-                policy.costs.observe(load, shapes[-2], now - last_output, waited)
+                reported = waited if self.reports_waits else None
+                policy.costs.observe(load, shapes[-2], now - last_output, reported)
             last_output, now = now, now + (1 - LAUNCH_SHARE) * work
             tokens += self._verify(policy, shapes[-2], step, drafts_rng)
         return tokens / now

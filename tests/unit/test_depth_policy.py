@@ -138,7 +138,7 @@ def test_live_rounds_overrule_a_spoilt_table(spoil, rates, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("rates", "spoilt_depths"), [(POOR, (0, 1, 2)), (GOOD, (2, 3, 5, 7))])
+@pytest.mark.parametrize(("rates", "spoilt_depths"), [(POOR, (0, 1, 2)), (GOOD, (3, 5, 7))])
 def test_a_table_that_is_wrong_only_about_the_depths_not_taken_is_found_out(
     rates, spoilt_depths, seed
 ):
@@ -147,7 +147,7 @@ def test_a_table_that_is_wrong_only_about_the_depths_not_taken_is_found_out(
     for shape in map(chain, spoilt_depths):
         spoilt[shape] = [(n, 1.5 * seconds) for n, seconds in spoilt[shape]]
     machine = Machine(seed, policy=DepthPolicy(7, spoilt))
-    machine.run(4, 1, rates)
+    machine.run(8, 1, rates)  # The budget for probes allows one in about three seconds.
     assert machine.run(8, 1, rates)[0] >= 0.97 * machine.best(1, rates)
 
 

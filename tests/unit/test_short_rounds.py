@@ -49,6 +49,15 @@ def test_on_a_noisy_host_it_is_as_fast_as_the_best_fixed_shape(model, host_ms):
     assert engine().run(DepthPolicy(7, model.table()), 3000) >= 0.98 * engine().best_fixed(3000)
 
 
+@pytest.mark.parametrize("host_ms", [0.55, 0.75, 1.3])
+@pytest.mark.parametrize("model", [PAIR, LOOKUP], ids=["pair", "lookup"])
+def test_where_the_hosts_time_is_not_measured_it_is_nearly_as_fast(model, host_ms):
+    def engine():
+        return Engine(model, Host(host_ms), reports_waits=False)
+
+    assert engine().run(DepthPolicy(7, model.table()), 3000) >= 0.93 * engine().best_fixed(3000)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_bursts_of_a_slow_host_do_not_lead_to_trees_that_lose(seed):
     engine = Engine(LOOKUP, Host(0.52), seed)

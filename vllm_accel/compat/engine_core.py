@@ -34,4 +34,4 @@ def idle_at_the_agreed_depth() -> None:
             told_depth = depth
         stock(core)
 
-    DPEngineCoreProc.execute_dummy_batch = execute_dummy_batch  # type: ignore[method-assign]
+    DPEngineCoreProc.execute_dummy_batch = execute_dummy_batch  # type: ignore[assignment]

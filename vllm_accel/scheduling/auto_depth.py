@@ -40,9 +40,11 @@ def unmeasured_costs(depths: list[int], max_requests: int) -> CostTable:
 def _waits_only_for_tokens(config: VllmConfig) -> bool:
     """Whether the rest of a round's time is the host's own work, as `CostModel` takes it to be."""
     return not (
-        current_backend().capabilities.host_lengths
+        current_backend().needs_host_lengths(config)
         or config.kv_transfer_config is not None
         or config.parallel_config.data_parallel_size > 1
+        # A worker process waits for its tokens in one thread while it launches in another.
+        or config.parallel_config.distributed_executor_backend not in ("uni", "external_launcher")
     )
 
 

@@ -32,6 +32,9 @@ TRUST = 6
 # A round this far below the table shows that something else used the device at start-up, and the
 # table is then no guide at that load. A sound table can be 15% high, as it includes the launch.
 STALE_TABLE_RATIO = 0.75
+# Where the host's time cannot be measured, a round that is shorter than this may be waiting for
+# it. Such a round's cost falls at once, and rises only this share of the way to a measurement.
+SHORT_ROUND, SHORT_ROUND_RISE = 3e-3, 0.05
 # Stands for a round that the table knows nothing of. Live rounds then supply the whole cost.
 NO_TIME = 1e-6
 
@@ -69,6 +72,7 @@ class _Cell:
     window: _Window | None = None
     timed: set[DraftShape] = field(default_factory=set)  # those that have filled a window
     host_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=FLOOR_ROUNDS))
+    hides_host: bool = False  # whether the remainders may be the host's time
     # By the number of requests. Every step asks, and the answer holds until a window is full.
     estimates: dict[int, dict[DraftShape, float]] = field(default_factory=dict)
 
@@ -139,13 +143,21 @@ class CostModel:
         """The time of a round, for each shape that `load` can have, from the cheapest shape."""
         cell = self._cells[load.cell]
         if load.requests not in cell.estimates:
-            floor = cell.host_floor()
-            cell.estimates[load.requests] = {
-                shape: max(base + load.requests * cell.remainder(shape), floor)
-                for shape in self._table
-                if (base := self._base(cell, load.requests, shape)) is not None
-            }
+            cell.estimates[load.requests] = self._estimate(cell, load.requests)
         return cell.estimates[load.requests]
+
+    def _estimate(self, cell: _Cell, requests: int) -> dict[DraftShape, float]:
+        floor, seconds = cell.host_floor(), {}
+        smaller_took = None  # the last shape so far that was measured
+        for shape in self._table:
+            if (base := self._base(cell, requests, shape)) is None:
+                continue
+            seconds[shape] = max(base + requests * cell.remainder(shape), floor)
+            if shape in cell.remainders:
+                smaller_took = seconds[shape]
+            elif cell.hides_host and smaller_took:  # More drafts may fill the device's idle time.
+                seconds[shape] = min(seconds[shape], max(base, smaller_took))
+        return seconds
 
     def was_timed(self, load: Load, shape: DraftShape) -> bool:
         """Whether live rounds of `shape` have ever been timed at such a load."""
@@ -184,6 +196,9 @@ class CostModel:
 
         # Where the host did not always wait, the rounds only show the most that the device took.
         remainder = median(window.remainders) if window.device_bound else max(window.remainders)
+        cell.hides_host = waited is None and NO_TIME < base < SHORT_ROUND
+        if cell.hides_host and remainder > (known := cell.remainders.get(shape, remainder)):
+            remainder = known + SHORT_ROUND_RISE * (remainder - known)
         if base + remainder * load.requests < STALE_TABLE_RATIO * base and cell.uses_table:
             cell = self._cells[load.cell] = _Cell(uses_table=False, host_seconds=cell.host_seconds)
             cell.add(shape, remainder + base / load.requests)
