@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from tests.config.posed_gpu import stub_cuda_libraries
+from vllm_accel.compat.posed_gpu import stub_cuda_libraries
 
 stub_cuda_libraries()
 

@@ -2,12 +2,13 @@
 
 import logging
 import os
-import sys
 import traceback
 from copy import deepcopy
 from dataclasses import dataclass, field
-from types import ModuleType
 from unittest.mock import patch
+
+from vllm_accel.compat.posed_gpu import pose_as_gpu
+from vllm_accel.platform.selection import DEVICES
 
 
 @dataclass
@@ -28,37 +29,11 @@ class _Lines(logging.Filter):
         return True
 
 
-def stub_cuda_libraries():
-    """Let vLLM's CUDA platform be imported with no driver."""
-    import torch
-
-    flash = ("vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C")
-    for library in ("_C_stable_libtorch", *flash):
-        sys.modules[f"vllm.{library}"] = ModuleType(library)
-    for op in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
-        setattr(torch.ops._C, f"cutlass_{op}", lambda capability: True)
-
-
 def pose():
     global parser
     os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.update(HF_HUB_OFFLINE="1")
-    stub_cuda_libraries()
-
-    import vllm.platforms
-    from vllm.platforms.interface import DeviceCapability
-
-    from vllm_accel.platform.cuda import AccelCudaPlatform
-
-    class Posed(AccelCudaPlatform):
-        get_device_capability = classmethod(lambda *_, **__: DeviceCapability(8, 9))
-        get_device_name = classmethod(lambda *_: "a posed GPU")
-        get_device_total_memory = classmethod(lambda *_: 80 << 30)
-        device_count = classmethod(lambda _: 8)
-        is_cumem_allocator_available = classmethod(lambda _: True)
-        import_kernels = classmethod(lambda _: None)
-
-    vllm.platforms._current_platform = Posed()
+    pose_as_gpu(DEVICES["cuda"].platform, "a posed GPU", (8, 9), memory_bytes=80 << 30, count=8)
 
     from vllm import AsyncEngineArgs
     from vllm.model_executor.models import registry
@@ -81,10 +56,28 @@ def switches():
     ]
 
 
-def build(flags, variables):
-    from huggingface_hub import constants
+def engine_config(flags):
     from vllm import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
+
+    # vLLM writes into the objects that are the parser's defaults.
+    args = AsyncEngineArgs.from_cli_args(deepcopy(parser.parse_args(flags)))
+    return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def examine(flags):
+    from vllm_accel.doctor.dry_run import _checking
+    from vllm_accel.doctor.plan import add_plan
+    from vllm_accel.doctor.report import Report
+
+    report = Report()
+    with _checking(report, "command line", ""):
+        add_plan(report, flags)
+    return report
+
+
+def build(flags, variables):
+    from huggingface_hub import constants
 
     from vllm_accel.config.gains import Gain, Settings, obstacles
     from vllm_accel.config.options import SpeculationOptions, draft_depths
@@ -96,9 +89,7 @@ def build(flags, variables):
         # The Hub's library read its variable when it was imported.
         cache = variables.get("HF_HUB_CACHE", constants.HF_HUB_CACHE)
         with patch.dict(os.environ, variables), patch.object(constants, "HF_HUB_CACHE", cache):
-            # vLLM writes into the objects that are the parser's defaults.
-            args = AsyncEngineArgs.from_cli_args(deepcopy(parser.parse_args(flags)))
-            config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+            config = engine_config(flags)
     except (Exception, SystemExit) as error:
         ours = isinstance(error, AccelError)
         return Outcome(str(error) if ours else traceback.format_exc(limit=-4), ours)

@@ -6,75 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from tests.config.checkpoints import (
+    DFLASH,
+    DFLASH2,
+    DSPARK,
     EAGLE,
-    LAYER,
+    EAGLE3,
     LFS_POINTER,
     LLAMA,
-    ONE_LAYER,
+    TAPS,
+    as_speculators,
     cached_repository,
+    save,
     write,
 )
-
-EAGLE3 = (
-    ONE_LAYER | {"draft_vocab_size": 64},
-    {f"midlayer.{name}": shape for name, shape in LAYER.items()}
-    | {f"midlayer.self_attn.{name}_proj.weight": (128, 256) for name in "qkv"}
-    | {f"{n}.weight": (128,) for n in ("midlayer.hidden_norm", "midlayer.input_layernorm", "norm")}
-    | {"fc.weight": (128, 384), "lm_head.weight": (64, 128), "d2t": torch.arange(64)},
-)
-BLOCK = {"model_type": "qwen3", "num_target_layers": 8, "block_size": 8}
-DFLASH = (
-    ONE_LAYER
-    | BLOCK
-    | {"architectures": ["DFlashDraftModel"]}
-    | {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1, 4]}},
-    EAGLE[1]
-    | {f"layers.0.self_attn.{name}_norm.weight": (64,) for name in "qk"}
-    | {f"{n}.weight": (128,) for n in ("hidden_norm", "layers.0.input_layernorm", "norm")},
-)
-DSPARK = (
-    ONE_LAYER
-    | BLOCK
-    | {"architectures": ["Qwen3DSparkModel"], "mask_token_id": 5, "target_layer_ids": [1, 4]}
-    | {"markov_rank": 8, "markov_head_type": "vanilla"},
-    DFLASH[1] | {"confidence_head.proj.bias": (1,)},
-)
-SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
-DFLASH2 = DFLASH[0] | {
-    "architectures": ["DFlash2DraftModel"],
-    "dflash_config": DFLASH[0]["dflash_config"] | SELECTOR,
-}
-TAPS = "eagle_aux_hidden_state_layer_ids"
-
-
-def save(folder, kind, config=(), tensors=(), pickle=False):
-    write(folder, kind[0] | dict(config))
-    weights = {
-        name: torch.zeros(shape) if isinstance(shape, tuple) else shape
-        for name, shape in (kind[1] | dict(tensors)).items()
-        if shape is not None
-    }
-    if pickle:
-        torch.save(weights, folder / "pytorch_model.bin")
-    else:
-        save_file(weights, folder / "model.safetensors")
-    return folder
-
-
-def as_speculators(folder, verifier="a/b", **keys):
-    layer = json.loads((folder / "config.json").read_text())
-    proposals = {"proposal_methods": [{"speculative_tokens": 3}]}
-    config = {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "draft_vocab_size": layer["draft_vocab_size"],
-        "transformer_layer_config": layer,
-        "speculators_config": proposals | {"verifier": {"name_or_path": verifier}},
-    }
-    return write(folder, config | keys)
 
 
 def refusal(built, drafter):
@@ -115,6 +61,31 @@ def test_a_sound_drafter_is_recognised_and_accepted(build, llama, tmp_path, kind
         (EAGLE, {}, {"layers.0.mlp.up_proj.bias": (256,)}, "no place for layers.0.mlp.up_proj.b"),
         (EAGLE3, {}, {"input_norm.weight": (384,)}, "no place for input_norm.weight"),
         (DFLASH, {}, {"fc.bias": (128,)}, "no place for fc.bias"),
+        (DFLASH, {}, {"prefix_gru.weight": (8, 8)}, "no place for prefix_gru.weight"),
+        (EAGLE, {}, {"lm_head.weight": (512, 128)}, "no place for lm_head.weight"),
+        (EAGLE3, {}, {"embed_tokens.weight": (512, 64)}, "embed_tokens.weight is [512, 64]"),
+        (EAGLE3, {}, dict.fromkeys(EAGLE3[1]), "has no tensors in model.safetensors"),
+        (EAGLE3, {"draft_vocab_size": None}, {}, "lm_head.weight is [64, 128]"),
+        (
+            EAGLE3,
+            {"draft_vocab_size": 512},
+            {"lm_head.weight": None, "d2t": torch.tensor([1, -1] * 256)},
+            "reorders the whole vocabulary",
+        ),
+        (DSPARK, {}, {"markov_head.markov_w1.weight": None}, "lack markov_head.markov_w1"),
+        (DSPARK, {"markov_rank": 4}, {}, "markov_w1.weight is [512, 8]"),
+        (DSPARK, {"mask_token_id": 512}, {}, "its mask token, 512, is none"),
+        (DSPARK, {"mask_token_id": None}, {}, "lacks mask_token_id"),
+        (DSPARK, {"markov_head_type": "rnn"}, {}, "a Markov head of the type 'rnn'"),
+        (DFLASH, {"dflash_config": {"projector_type": "domino"}}, {}, "a Domino head"),
+        (DFLASH, {"layer_types": ["sliding_attention"]}, {}, "no sliding_window"),
+        (DFLASH, {"hidden_act": "gelu"}, {}, "hidden_act is 'gelu'"),
+        (DFLASH2, {"dflash_config": DFLASH[0]["dflash_config"]}, {}, "lacks conv_kernel_size"),
+        (DFLASH, {"dflash_config": [1]}, {}, "dflash_config should be a JSON object, not [1]"),
+        (DSPARK, {"target_layer_ids": "1,4"}, {}, "target_layer_ids should be a valid list"),
+        (EAGLE3, {"eagle_config": {TAPS: [1, None]}}, {}, f"eagle_config.{TAPS}.1 should be"),
+        (EAGLE, {"architectures": "Llama"}, {}, "architectures should be a valid list"),
+        (EAGLE, {"hidden_size": "wide"}, {}, "hidden_size"),
         (EAGLE, {"architectures": ["Qwen2ForCausalLM"]}, {}, "EagleQwen2ForCausalLM"),
     ],
 )
@@ -124,11 +95,11 @@ def test_a_mismatch_is_named(build, llama, tmp_path, kind, config, tensors, mess
 
 
 def test_auto_leaves_off_what_a_speculator_cannot_run_with(build, llama, tmp_path):
-    drafter = write(tmp_path, DFLASH2)
-    built = build(llama, "--load-format=dummy", method="auto", model=drafter)
+    drafter = save(tmp_path, DFLASH2)
+    built = build(llama, method="auto", model=drafter)
     assert (built.method, built.depths[-1:]) == ("dflash", [7]), built.error
     assert not built.facts["options"].lean_drafter
-    built = build(llama, "--load-format=dummy", method="auto", model=drafter, lean_drafter=True)
+    built = build(llama, method="auto", model=drafter, lean_drafter=True)
     assert built.ours and "lean_drafter cannot run with DFlash2Speculator" in built.error
 
 
@@ -195,11 +166,21 @@ def test_dummy_weights_need_no_files(build, llama, tmp_path, method):
     assert build(llama, "--load-format=dummy", **settings).method == "eagle"
 
 
-def test_biases_go_where_the_files_have_them(build, llama, tmp_path):
-    biases = {f"layers.0.self_attn.{name}_proj.bias": (128,) for name in "qkv"}
-    drafter = save(tmp_path, EAGLE, {"bias": True}, biases | {"fc.bias": (128,)})
-    config = build(llama, method="auto", model=drafter).facts["drafter"]
-    assert (config["bias"], config["qkv_bias"]) == (False, True)
+@pytest.mark.parametrize("text", ["[1]", "null", "{", ""])
+@pytest.mark.parametrize("method", ["auto", "eagle"])
+def test_a_config_that_is_no_json_object(build, llama, tmp_path, method, text):
+    (save(tmp_path, EAGLE) / "config.json").write_text(text)
+    built = build(llama, method=method, model=tmp_path, num_speculative_tokens=2)
+    assert "config" in refusal(built, tmp_path)
+
+
+def test_auto_takes_gemma_4s_drafter(build, llama, tmp_path):
+    config = {"architectures": ["Gemma4AssistantForCausalLM"], "model_type": "gemma4_assistant"}
+    text = {"model_type": "gemma4_text", "vocab_size": 512, "num_hidden_layers": 2}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    drafter = write(tmp_path, config | {"text_config": text, "backbone_hidden_size": 128})
+    built = build(llama, "--load-format=dummy", method="auto", model=drafter)
+    assert built.method == "mtp" and not built.facts["options"].lookup, built.error
 
 
 def test_two_tapped_layers_size_fc(build, llama, tmp_path):

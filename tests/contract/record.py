@@ -46,6 +46,7 @@ PATCHED = f"""
     vllm.v1.serial_utils:run_method
     {GPU}.attn_utils:get_attn_cg_support
     {GPU}.dp_utils:dispatch_cg_and_sync_dp
+    {GPU}.spec_decode.speculator_config:DraftModelSpeculatorConfig.draft_hf_overrides
 """.split()
 
 # The round does the work of these, and never calls them.

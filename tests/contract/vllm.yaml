@@ -322,6 +322,8 @@ signatures:
   vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.sample_draft: self, hidden_states,
     sample_src_positions, idx_mapping, temperature, seeds, draft_step, draft_logits, spec_step_idx=0,
     num_steps=1
+  vllm.v1.worker.gpu.spec_decode.speculator_config:DraftModelSpeculatorConfig.draft_hf_overrides: cls,
+    spec
   vllm.v1.worker.gpu.spec_decode.speculator_config:SpeculatorConfig.default_model: cls, spec
   vllm.v1.worker.gpu.spec_decode.speculator_config:SpeculatorConfig.num_lookahead_tokens: self
   vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator.__init__: self,

@@ -158,6 +158,7 @@ def test_the_description_chooses_the_method(tmp_path, files, method):
         ({FILE_NAME: GOOD}, "fp8", "--quantization fp8 cannot apply"),
         ({FILE_NAME: GOOD[:-3]}, None, "cannot be read"),
         ({FILE_NAME: "[]"}, None, "gives no weight a type"),
+        ({FILE_NAME: GOOD[:-1] + ', "optional": {"quarot": 1}}'}, None, "quarot in .* no JSON"),
         ({OLDER("w8a8"): GOOD, OLDER("w8a16"): GOOD}, None, "a folder of its own"),
     ],
 )

@@ -1,49 +1,80 @@
 """Patches of vLLM's drafter models."""
 
-from collections.abc import Iterable, Iterator
-from functools import cache
-from pkgutil import resolve_name
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, SpeculativeConfig
+
 _Weights = Iterable[tuple[str, torch.Tensor]]
-_EAGLE_MODELS = (
-    "llama_eagle:LlamaModel",
-    "llama_eagle3:LlamaModel",
-    "qwen3_eagle3:Qwen3Eagle3Model",
-)
 
 
 @cache
-def load_eagle_fc_bias() -> None:
-    """Give an EAGLE drafter's `fc` a bias if its checkpoint has one, as the first ones do.
+def translate_configs_with(translate: Callable[["SpeculativeConfig"], dict[str, Any]]) -> None:
+    """Apply the changes that `translate` gives to a drafter's configuration, as vLLM reads it.
 
-    vLLM builds the layer without, and its loader skips any bias that has no place. This can go
-    when the layer follows the checkpoint.
+    vLLM has no `hf_overrides` for a drafter. This can go when `SpeculativeConfig` takes them.
     """
-    for name in _EAGLE_MODELS:
-        _load_fc_bias(resolve_name(f"vllm.model_executor.models.{name}"))
+    from vllm.transformers_utils.configs.speculators import algos
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
+
+    config_class: Any = DraftModelSpeculatorConfig
+    stock = config_class.draft_hf_overrides.__func__
+
+    def overrides(cls: type, speculation: "SpeculativeConfig") -> Callable[[Any], Any]:
+        # It travels to the engine's process with the configuration, so it must pickle.
+        return partial(_changed_first, translate(speculation), stock(cls, speculation))
+
+    config_class.draft_hf_overrides = classmethod(overrides)
+    # vLLM refuses this type before any override, though its settings are those of EAGLE-3.
+    algos.SUPPORTED_SPECULATORS_TYPES["peagle"] = algos.update_eagle3
 
 
-def _load_fc_bias(model_class: Any) -> None:
+def _changed_first(changes: dict[str, Any], override: Callable[[Any], Any], config: Any) -> Any:
+    for key, value in changes.items():
+        section = getattr(config, key, None)
+        setattr(config, key, section | value if isinstance(section, dict) else value)
+    return override(config)
+
+
+def load_as_published(drafter: "ModelConfig") -> None:
+    """Have a drafter's class take the tensors that trainers write and it has no place for.
+
+    vLLM builds `fc` without the bias of the first EAGLE drafters, and its loader skips that. It
+    stops at a `d2t` over the whole vocabulary, which maps each token to itself, and at a DFlash
+    drafter's confidence head. This can go when the classes follow their checkpoints.
+    """
+    from vllm.model_executor.model_loader.utils import get_model_cls
+
+    model_class: Any = get_model_cls(drafter)
+    _wrap_loader(model_class)
+
+
+@cache
+def _wrap_loader(model_class: Any) -> None:
     load = model_class.load_weights
 
-    def load_with_bias(model: Any, weights: _Weights) -> set[str]:
-        def adding_bias() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, weight in weights:
-                if name != "fc.bias":
-                    yield name, weight
-                elif model.fc.bias is None:
-                    device = next(model.fc.parameters()).device
-                    bias = weight.to(device, model.fc.params_dtype, copy=True)
-                    model.fc.bias = torch.nn.Parameter(bias, requires_grad=False)
-                else:  # an update of the weights
-                    yield name, weight
+    def load_published(model: Any, weights: _Weights) -> Any:
+        return load(model, _with_a_place(model, weights))
 
-        return load(model, adding_bias())
+    model_class.load_weights = load_published
 
-    model_class.load_weights = load_with_bias
+
+def _with_a_place(model: Any, weights: _Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, weight in weights:
+        if name == "d2t" and getattr(model, "draft_id_to_target_id", None) is None:
+            continue
+        if name.startswith("confidence_head.") and not hasattr(model.model, "confidence_head"):
+            continue
+        fc = getattr(model.model, "fc", None) if name == "fc.bias" else None
+        if fc is not None and fc.bias is None:  # After an update of the weights, it has one.
+            bias = weight.to(next(fc.parameters()).device, fc.params_dtype, copy=True)
+            fc.bias = torch.nn.Parameter(bias, requires_grad=False)
+            continue
+        yield name, weight
 
 
 def project_context_with_layers(model: Any) -> None:

@@ -3,7 +3,7 @@
 Verification hides a drafter that does not fit: the text stays right, and nothing is accepted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,16 +11,19 @@ import torch
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.speculative import MTPModelTypes
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 from vllm_accel.config.checkpoints import mtp_config
 from vllm_accel.config.default import lacks_mtp_tensors
-from vllm_accel.config.drafter_tensors import Layout, layout_of, tensor_faults
+from vllm_accel.config.drafter_kinds import kind_of
+from vllm_accel.config.drafter_tensors import Build, Layout, tensor_faults
 from vllm_accel.config.options import SPECULATION
 from vllm_accel.config.weights import Weights, read_weights
 from vllm_accel.errors import AccelError
 
 _OTHER_MODEL = "It was made for another model, so give this model's own drafter."
+_MEND = "Correct it, or export the drafter again."
 # Checkpoints of one family round their vocabulary up by different amounts, up to this share.
 _PADDING = 0.01
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
@@ -71,7 +74,6 @@ def _lacks_weight_files(folder: Path) -> bool:
 
 
 def check_drafter(speculation: SpeculativeConfig, weights: Weights) -> None:
-    """Also completes the configuration of a sound drafter that vLLM would misread."""
     draft, target = speculation.draft_model_config, speculation.target_model_config
     # With no method, vLLM goes by the drafter's name, and defaults to `draft_model`.
     has_fc = "fc.weight" in weights.tensors or "model.fc.weight" in weights.tensors
@@ -83,12 +85,24 @@ def check_drafter(speculation: SpeculativeConfig, weights: Weights) -> None:
     # Other methods have no model, or one that vLLM checks itself.
     if draft is None or not speculation.uses_target_hidden_states:
         return
-    if draft.model in (target.model, target.model_weights) and layout_of(draft) is None:
+    if draft.model in (target.model, target.model_weights) and layout_of(speculation) is None:
         faults = _bundled_faults(speculation, weights)
     else:
         faults = _faults(speculation, weights)
     if fault := next(faults, None):
         raise AccelError(f"The drafter {draft.model!r} does not fit {target.model!r}: {fault}")
+
+
+def _module(draft: ModelConfig) -> str:
+    return registry._SPECULATIVE_DECODING_MODELS.get(draft.architecture, ("",))[0]
+
+
+def layout_of(speculation: SpeculativeConfig) -> Callable[[Build], Layout] | None:
+    draft, kind = speculation.draft_model_config, kind_of(speculation)
+    # This architecture shares a class with DFlash, but not the names in its files.
+    if kind is None or "Muse" in draft.architecture:
+        return None
+    return kind.layouts.get(_module(draft))
 
 
 def _bundled_faults(speculation: SpeculativeConfig, weights: Weights) -> Iterator[str]:
@@ -102,7 +116,6 @@ def _bundled_faults(speculation: SpeculativeConfig, weights: Weights) -> Iterato
 def _faults(speculation: SpeculativeConfig, weights: Weights) -> Iterator[str]:
     """Only the first fault is taken, so a check may assume that those before it passed."""
     draft, target = speculation.draft_model_config, speculation.target_model_config
-    layout = layout_of(draft)
     yield from _vocabulary_faults(draft, target, weights)
     taps = _tapped_layers(speculation)
     layers = target.get_total_num_hidden_layers()
@@ -111,22 +124,54 @@ def _faults(speculation: SpeculativeConfig, weights: Weights) -> Iterator[str]:
             f"it reads the hidden states after layers {list(taps)}, which must differ and lie "
             f"within the model's {layers} layers. {_OTHER_MODEL}"
         )
-    if layout is None:  # an architecture whose widths and tensors we do not know
-        return
+    if (layout_for := layout_of(speculation)) is None:
+        return  # an architecture whose widths and tensors we do not know
     config = draft.hf_config
     width = config.hidden_size
-    if layout is not Layout.EAGLE:
-        width = getattr(config, "target_hidden_size", None) or width
+    if speculation.method != "eagle":
+        width = getattr(config, "target_hidden_size", width)
     # A model with several residual streams may give the drafter one of them or all.
     hidden = target.get_hidden_size()
     if width not in (hidden, hidden * getattr(target.hf_text_config, "hc_mult", 1)):
         yield f"it is for a hidden size of {width}, and the model's is {hidden}. {_OTHER_MODEL}"
 
-    _complete_config(config, layout, taps, weights)
+    if speculation.speculator_config.parallel_drafting:
+        yield from _block_faults(config, taps, target.get_vocab_size())
+    for key in ("hidden_act", "rms_norm_eps"):  # The speculators format fills in no defaults.
+        if not hasattr(config, key):
+            yield f"its config.json lacks {key}. {_MEND}"
+    if config.hidden_act != "silu":
+        yield f"its hidden_act is {config.hidden_act!r}, and vLLM's class has only 'silu'. {_MEND}"
+
+    has_fc = speculation.uses_aux_hidden_states and getattr(config, "use_aux_hidden_state", True)
+    tapped_width = (len(taps) or 3) * width if has_fc else None
+    build = Build(config, tapped_width, is_qwen3=_module(draft).startswith("qwen3"))
+    try:
+        layout = layout_for(build)
+    except (AttributeError, KeyError) as error:
+        absent = error.name if isinstance(error, AttributeError) else error.args[0]
+        yield f"its config.json lacks {absent}. {_MEND}"
     if weights.tensors:
-        inputs = (len(taps) or 3) * width if speculation.uses_aux_hidden_states else None
-        yield from tensor_faults(draft, layout, weights, inputs)
-        yield from _d2t_faults(config, target.get_vocab_size(), weights)
+        shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
+        quantised = getattr(config, "quantization_config", None) is not None
+        yield from tensor_faults(layout, shapes, quantised)
+        yield from _d2t_faults(build.draft_vocab, target.get_vocab_size(), weights)
+
+
+def _block_faults(config: Any, taps: tuple[int, ...], vocab_size: int) -> Iterator[str]:
+    nested = getattr(config, "dflash_config", {})
+    if not taps:
+        yield f"its config.json lacks target_layer_ids. {_MEND}"
+    mask = nested.get("mask_token_id", getattr(config, "mask_token_id", None))
+    if mask is None:
+        yield f"its config.json lacks mask_token_id. {_MEND}"
+    elif mask >= vocab_size:
+        yield f"its mask token, {mask}, is none of the model's {vocab_size}. {_OTHER_MODEL}"
+    slides = nested.get("use_swa") or "sliding_attention" in (
+        getattr(config, "layer_types", None) or ()
+    )
+    if slides and not nested.get("swa_window_size", getattr(config, "sliding_window", None)):
+        yield f"it has windowed layers, and no sliding_window with use_sliding_window. {_MEND}"
 
 
 def _tapped_layers(speculation: SpeculativeConfig) -> tuple[int, ...]:
@@ -145,28 +190,19 @@ def _vocabulary_faults(draft: ModelConfig, target: ModelConfig, weights: Weights
         yield f"its vocabulary has {size} tokens, and the model's has {wanted}. {_OTHER_MODEL}"
 
 
-def _complete_config(config: Any, layout: Layout, taps: tuple[int, ...], weights: Weights) -> None:
-    # vLLM sizes `fc` for three layers, whatever the list that it taps them by.
-    if layout is Layout.EAGLE3 and taps:
-        config.num_aux_hidden_states = len(taps)
-    if layout is Layout.BLOCK:
-        return
-    # To EAGLE, `bias` is that of `fc`. vLLM would give attention biases and never fill them.
-    if getattr(config, "bias", False) and not any("o_proj.bias" in n for n in weights.tensors):
-        config.bias = False
-    if layout is Layout.EAGLE and any("q_proj.bias" in name for name in weights.tensors):
-        config.qkv_bias = True
-
-
-def _d2t_faults(config: Any, vocab_size: int, weights: Weights) -> Iterator[str]:
+def _d2t_faults(size: int, vocab_size: int, weights: Weights) -> Iterator[str]:
     """Draft token i is the target's token i + d2t[i]."""
-    size = getattr(config, "draft_vocab_size", None) or config.vocab_size
     if "d2t" not in weights.tensors or (offsets := weights.load("d2t")) is None:
         return
+    hint = "Export the drafter again, or give this model's own."
+    if offsets.shape != (size,):
+        yield f"d2t is {list(offsets.shape)}, and its config.json implies {[size]}. {hint}"
     tokens = torch.arange(size) + offsets.long()
     if not (tokens.min() >= 0 and tokens.max() < vocab_size and len(tokens.unique()) == size):
         yield (
             f"d2t must give each draft token an offset to a different one of the model's "
             f"{vocab_size} tokens, and it leads to ids from {tokens.min()} to {tokens.max()}. "
-            "Export the drafter again, or give this model's own."
+            + hint
         )
+    if size == vocab_size and offsets.any():
+        yield f"d2t reorders the whole vocabulary, for which vLLM applies none. {hint}"

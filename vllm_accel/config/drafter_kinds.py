@@ -4,31 +4,19 @@
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from vllm_accel.config import drafter_dialects as dialects
+from vllm_accel.config import drafter_tensors as tensors
+from vllm_accel.config.drafter_dialects import Changes, Checkpoint
+from vllm_accel.config.drafter_tensors import Build, Layout
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
 _STOCK = "vllm.v1.worker.gpu.spec_decode"
 _OURS = "vllm_accel.worker.v2.spec_decode"
-
-
-class Checkpoint(NamedTuple):
-    config: Mapping[str, Any]  # its config.json
-    tensors: Collection[str]  # empty if the names cannot be read
-
-    def declares(self, word: str) -> bool:
-        keys = ("speculators_model_type", "architectures", "model_type")
-        return any(word in str(self.config.get(key)).lower() for key in keys)
-
-    def holds(self, *parts: str) -> bool:
-        return any(part in name for name in self.tensors for part in parts)
-
-    def setting(self, key: str, default: Any = None) -> Any:
-        """Block drafters keep their settings at the top level or under `dflash_config`."""
-        nested = self.config.get("dflash_config") or {}
-        return nested.get(key, self.config.get(key, default))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,26 +27,17 @@ class DrafterKind:
     # Import paths, since importing a speculator needs a worker. Ours takes the place of vLLM's.
     stock_speculator: str
     speculator: str | None = None
+    translate: Callable[[Checkpoint], Changes] = lambda checkpoint: {}
+    # Its tensors, by the module of the class that vLLM builds. Other classes' go unchecked.
+    layouts: Mapping[str, Callable[[Build], Layout]] = field(default_factory=dict)
+    taps_layers: bool = False  # it reads hidden states from within the target
+    caveat: str | None = None  # for a warning
     # How many drafts it was trained to make in one pass, if it says. That is `auto`'s ceiling.
     trained_block: Callable[[Checkpoint], int | None] = lambda checkpoint: None
     # What can run with it. `auto` leaves the rest off, and asking for the rest is an error.
     lean_drafter: bool = True
     lookup: bool = True
     any_depth: bool = True  # the depth may change from step to step
-
-
-def _dflash_block(checkpoint: Checkpoint, drafts_from_anchor: bool = False) -> int | None:
-    size = checkpoint.setting("block_size")
-    if not isinstance(size, int):
-        return None
-    # The anchor is the block's first token, which is the target's own.
-    if checkpoint.setting("sample_from_anchor", drafts_from_anchor):
-        return max(1, size)
-    return max(1, size - 1)
-
-
-def _dspark_block(checkpoint: Checkpoint) -> int | None:
-    return _dflash_block(checkpoint, "speculators_model_type" not in checkpoint.config)
 
 
 def _is_eagle(checkpoint: Checkpoint) -> bool:
@@ -68,6 +47,18 @@ def _is_eagle(checkpoint: Checkpoint) -> bool:
     return not checkpoint.tensors and checkpoint.config.get("num_hidden_layers") == 1
 
 
+_EAGLE3 = DrafterKind(
+    name="EAGLE-3",
+    method="eagle3",
+    recognise=lambda c: (
+        c.declares("eagle3") or "draft_vocab_size" in c.config or c.holds("hidden_norm.weight")
+    ),
+    stock_speculator=f"{_STOCK}.eagle.speculator.EagleSpeculator",
+    speculator=f"{_OURS}.speculator.AccelEagleSpeculator",
+    translate=dialects.eagle3,
+    layouts={"llama_eagle3": tensors.eagle3, "qwen3_eagle3": tensors.eagle3},
+    taps_layers=True,
+)
 # The first that recognises a checkpoint wins, so a kind stands before those that it extends.
 KINDS = (
     DrafterKind(
@@ -82,17 +73,26 @@ KINDS = (
     DrafterKind(
         name="DSpark",
         method="dspark",
-        recognise=lambda c: c.declares("dspark") or "markov_rank" in c.config,
+        recognise=lambda c: (
+            (c.declares("dspark") or "markov_rank" in c.config)
+            and not dialects.is_headless_dspark(c)
+        ),
         stock_speculator=f"{_STOCK}.dspark.speculator.DSparkSpeculator",
         speculator=f"{_OURS}.block.speculator.AccelDSparkSpeculator",
-        trained_block=_dspark_block,
+        translate=dialects.dspark,
+        layouts={"qwen3_dspark": tensors.dspark},
+        taps_layers=True,
+        trained_block=dialects.trained_block,
     ),
     DrafterKind(
         name="DFlash2",
         method="dflash",
         recognise=lambda c: c.declares("dflash2"),
         stock_speculator=f"{_STOCK}.dflash2.speculator.DFlash2Speculator",
-        trained_block=_dflash_block,
+        translate=dialects.dflash,
+        layouts={"qwen3_dflash2": tensors.dflash2},
+        taps_layers=True,
+        trained_block=dialects.trained_block,
         lean_drafter=False,
         lookup=False,
         any_depth=False,
@@ -101,21 +101,27 @@ KINDS = (
         name="DFlash",
         method="dflash",
         recognise=lambda c: (
-            c.declares("dflash") or c.declares("dspine") or "dflash_config" in c.config
+            c.declares("dflash")
+            or c.declares("dspine")
+            or "dflash_config" in c.config
+            or dialects.is_headless_dspark(c)
         ),
         stock_speculator=f"{_STOCK}.dflash.speculator.DFlashSpeculator",
         speculator=f"{_OURS}.block.speculator.AccelDFlashSpeculator",
-        trained_block=_dflash_block,
+        translate=dialects.dflash,
+        layouts={"qwen3_dflash": tensors.dflash},
+        taps_layers=True,
+        trained_block=dialects.trained_block,
     ),
-    DrafterKind(
-        name="EAGLE-3",
-        method="eagle3",
-        recognise=lambda c: (
-            c.declares("eagle3") or "draft_vocab_size" in c.config or c.holds("hidden_norm.weight")
-        ),
-        stock_speculator=f"{_STOCK}.eagle.speculator.EagleSpeculator",
-        speculator=f"{_OURS}.speculator.AccelEagleSpeculator",
+    # Its first draft is an EAGLE-3 step, which is all that vLLM runs of it.
+    replace(
+        _EAGLE3,
+        name="P-EAGLE",
+        recognise=lambda c: c.declares("peagle") or c.holds("mask_hidden"),
+        trained_block=lambda checkpoint: 1,
+        caveat="vLLM cannot run its parallel drafts, so only the first is as it was trained",
     ),
+    _EAGLE3,
     DrafterKind(
         name="MTP",
         method="mtp",
@@ -129,6 +135,8 @@ KINDS = (
         recognise=_is_eagle,
         stock_speculator=f"{_STOCK}.eagle.speculator.EagleSpeculator",
         speculator=f"{_OURS}.speculator.AccelEagleSpeculator",
+        translate=dialects.eagle,
+        layouts={"llama_eagle": tensors.eagle},
     ),
 )
 
@@ -140,15 +148,16 @@ def recognise(checkpoint: Checkpoint, method: str | None = None) -> DrafterKind 
     return next((kind for kind in kinds if kind.recognise(checkpoint)), plainest)
 
 
-def drafter_method(config: Mapping[str, Any], tensors: Collection[str]) -> str | None:
-    kind = recognise(Checkpoint(config, tensors))
+def drafter_method(config: Mapping[str, Any], names: Collection[str]) -> str | None:
+    kind = recognise(Checkpoint(config, names))
     return kind.method if kind else None
 
 
 def kind_of(speculation: "SpeculativeConfig") -> DrafterKind | None:
     """By the exact class that vLLM would build: a subclass is some model's own speculator."""
     built = (speculation.method, speculation.speculator_config.speculator_class)
-    return next((kind for kind in KINDS if (kind.method, kind.stock_speculator) == built), None)
+    plainest_first = (kind for kind in KINDS[::-1] if (kind.method, kind.stock_speculator) == built)
+    return next(plainest_first, None)
 
 
 def kind_names(kinds: Collection[DrafterKind] = KINDS) -> str:

@@ -10,7 +10,7 @@ from enum import Flag, auto
 from typing import Any
 
 from vllm import envs
-from vllm.config import CacheConfig, ModelConfig, ParallelConfig, VllmConfig
+from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
@@ -150,6 +150,11 @@ def _has_foreign_speculator(config: VllmConfig) -> bool:
         return False
     kind = kind_of(config.speculative_config)
     return kind.speculator is None if kind else config.speculative_config.custom_method != LOOKUP
+
+
+def drafts_any_depth(speculation: SpeculativeConfig) -> bool:
+    kind = kind_of(speculation)
+    return kind.any_depth if kind else speculation.custom_method == LOOKUP
 
 
 def _offloads_weights(config: VllmConfig) -> bool:
@@ -486,6 +491,13 @@ FOREIGN_SPECULATOR = _feature(
     "only our drafters can be captured in a round",
     "Use an EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter, or lookup.",
     _in_config(_has_foreign_speculator),
+)
+_feature(
+    "a speculator that drafts at one depth",
+    Gain.AUTO_DEPTH,
+    "its kernels are built for that depth",
+    "Use an EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter, or lookup.",
+    _in_config(lambda c: c.speculative_config and not drafts_any_depth(c.speculative_config)),
 )
 UNCAPTURED_DRAFTER = _feature(
     "no full graphs for the drafter",

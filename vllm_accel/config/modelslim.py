@@ -106,10 +106,12 @@ def read_entries(model: str, revision: str | None) -> dict[str, Any] | None:
         from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
         try:
-            on_the_hub: dict[str, Any] | None = get_hf_file_to_dict(FILE_NAME, model, revision)
+            on_the_hub = get_hf_file_to_dict(FILE_NAME, model, revision)
         except HFValidationError:  # a wrong path or a URL, which vLLM deals with next
             return None
-        return on_the_hub
+        except ValueError as error:
+            raise AccelError(f"{model}/{FILE_NAME} cannot be read ({error}).") from error
+        return None if on_the_hub is None else _checked(on_the_hub, f"{model}/{FILE_NAME}")
     # ModelSlim's older writer puts the type in the name, as in quant_model_description_w8a8.json.
     files = sorted(Path(model).glob(FILE_NAME.replace(".json", "*.json")))
     if not files:
@@ -121,8 +123,20 @@ def read_entries(model: str, revision: str | None) -> dict[str, Any] | None:
         entries = json.loads(files[0].read_bytes())
     except (OSError, ValueError) as error:
         raise AccelError(f"{files[0]} cannot be read ({error}). Download it again.") from error
+    return _checked(entries, str(files[0]))
+
+
+def _checked(entries: object, file: str) -> dict[str, Any]:
     if not isinstance(entries, dict) or not any(name.endswith(".weight") for name in entries):
-        raise AccelError(f"{files[0]} gives no weight a type. Download it again.")
+        raise AccelError(f"{file} gives no weight a type. Download it again.")
+    for path in (("metadata",), ("optional", "quarot", "rotation_map")):
+        section = entries
+        for key in path:
+            section = section.get(key) or {}
+            if not isinstance(section, dict):
+                raise AccelError(f"{key} in {file} is no JSON object. Download it again.")
+    if not isinstance(section.get("global_rotation"), str | None):
+        raise AccelError(f"global_rotation in {file} names no file. Download it again.")
     return entries
 
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_accel.compat import drafters as drafters_compat
 from vllm_accel.config import default
 from vllm_accel.config.auto import (
     FIXED_DEPTH,
@@ -18,9 +19,10 @@ from vllm_accel.config.auto import (
     resolve_speculation,
 )
 from vllm_accel.config.capacity import estimate_capacity
+from vllm_accel.config.checkpoints import translate_drafter
 from vllm_accel.config.drafter_checks import check_drafter, check_names_a_drafter, drafter_weights
 from vllm_accel.config.drafter_kinds import KINDS, kind_names, kind_of
-from vllm_accel.config.gains import Gain, Settings, first_obstacle
+from vllm_accel.config.gains import Gain, Settings, drafts_any_depth, first_obstacle
 from vllm_accel.config.lookup import LOOKUP, check_scope
 from vllm_accel.config.options import CEILING, HYBRID_CEILING, SPECULATION, SpeculationOptions
 from vllm_accel.errors import AccelError
@@ -60,7 +62,7 @@ def _build(
     weights = drafter_weights(settings, args, target)
     speculation = _created(settings, create)
     options = _options_that_can_run(speculation, options, given_settings(args))
-    if options.auto_depth and not _drafts_any_depth(speculation):
+    if options.auto_depth and not drafts_any_depth(speculation):
         options = replace(options, auto_depth=False)
         # A block costs the drafter one pass whatever its length, so it is kept whole.
         depth = speculation.num_speculative_tokens
@@ -81,24 +83,24 @@ def _build(
 
 
 def _created(settings: dict[str, Any], create: Create) -> SpeculativeConfig:
+    drafters_compat.translate_configs_with(translate_drafter)
     try:
         return create(settings)
-    except (ValueError, OSError, NotImplementedError) as error:
+    except AccelError:
+        raise
+    except Exception as error:  # A malformed config.json ends in errors of every kind.
         cause = error.errors()[0] if isinstance(error, ValidationError) else {"msg": str(error)}
         words = " ".join([*map(str, cause.get("loc", ())), *cause["msg"].split()])
         # The list of every architecture that vLLM has would bury the cause.
         words = words.removeprefix("Value error, ").partition(" Supported architectures")[0]
+        if not isinstance(error, ValueError | OSError | NotImplementedError):
+            words = f"{type(error).__name__}: {words.rstrip('.')}. Check the drafter's config.json."
         drafter = f" for the drafter {settings['model']!r}" if settings.get("model") else ""
         raise AccelError(f"vLLM refuses {SPECULATION}{drafter}: {words}") from error
 
 
 def _speculator_name(speculation: SpeculativeConfig) -> str:
     return str(speculation.speculator_config.speculator_class).rpartition(".")[2]
-
-
-def _drafts_any_depth(speculation: SpeculativeConfig) -> bool:
-    kind = kind_of(speculation)
-    return kind.any_depth if kind else speculation.custom_method == LOOKUP
 
 
 def _options_that_can_run(

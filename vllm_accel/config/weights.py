@@ -63,6 +63,8 @@ def read_weights(model: str, revision: str | None, role: str = "drafter") -> Wei
             fault = f"is truncated or unreadable ({cause}). {_DOWNLOAD}"
         name = "the index of its weights" if file == folder else file.name
         raise AccelError(f"The {role} {model!r} cannot be loaded: {name} {fault}") from error
+    if file != folder and not tensors:
+        raise AccelError(f"The {role} {model!r} has no tensors in {file.name}. {_DOWNLOAD}")
     return Weights(tensors)
 
 

@@ -26,6 +26,7 @@ from vllm_accel.compat import drafters as drafters_compat
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.compilation.sizes import max_captured_all_reduces
+from vllm_accel.config.drafter_checks import layout_of
 from vllm_accel.logger import logger
 from vllm_accel.observability.metrics import Sample
 from vllm_accel.observability.startup import note_downgrade
@@ -106,8 +107,8 @@ class AccelWorker(Worker):
         return AccelModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        if self.speculative_config and self.speculative_config.method in ("eagle", "eagle3"):
-            drafters_compat.load_eagle_fc_bias()
+        if (speculation := self.speculative_config) and layout_of(speculation):
+            drafters_compat.load_as_published(speculation.draft_model_config)
         super().load_model(load_dummy_weights=load_dummy_weights)
         worker_compat.clear_deep_stack_in_graphs(self.get_model())
 
