@@ -65,7 +65,7 @@ def test_a_vllm_ascend_command_line_works_and_names_what_it_ignores(examine):
     )
     assert (report.plan.decode_requests, report.plan.mixed_tokens) == ([1, 2, 4], [])
     compilation, layout, fast_path, uncovered = warnings(report)
-    assert "no fast path, because of: no full graphs for the drafter." in fast_path
+    assert "There is none with no full graphs for the drafter" in fast_path
     assert "ascend_compilation_config" in compilation and "cudagraph_mode" in compilation
     assert "weight_nz_mode" in layout
     assert "5 to 6 requests" in uncovered
@@ -144,7 +144,7 @@ def test_an_error_of_vllms_hides_none_of_ours(examine):
     [
         ([], "ok: No setting rules it out"),
         (["--enable-lora"], "ok: "),
-        (["--enforce-eager"], "warning: .*: no full decode graphs for the target\\."),
+        (["--enforce-eager"], "warning: There is none with no full decode graphs"),
         (["-cc.cudagraph_mode=PIECEWISE"], "warning: .*no full decode graphs"),
     ],
 )

@@ -6,8 +6,10 @@ from contextlib import redirect_stderr
 from copy import deepcopy
 from dataclasses import fields
 from io import StringIO
+from pathlib import Path
 from typing import Any
 
+import yaml
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -51,9 +53,24 @@ class CommandLine:
             raise SeveralErrors(*dict.fromkeys(self._blockers))
         return outcome
 
+    def with_speculation(self, settings: dict[str, Any]) -> VllmConfig | None:
+        """The configuration with `settings` in place of the speculative flags, if it is valid."""
+        flags = {"spec_method": None, "spec_model": None, "spec_tokens": None}
+        changed = vars(self.args) | flags | {"speculative_config": settings}
+        outcome = self._try(argparse.Namespace(**changed))
+        return None if isinstance(outcome, list) else outcome
+
+    def gives_capture_sizes(self) -> bool:
+        def sizes(args: argparse.Namespace) -> list[object]:
+            settings = [*vars(args).items(), *vars(args.compilation_config).items()]
+            return [value for key, value in settings if "cudagraph_capture" in key]
+
+        return sizes(self.args) != sizes(self._defaults)
+
     def _parse(self, words: list[str]) -> argparse.Namespace:
         with redirect_stderr(StringIO()) as complaint:
             try:
+                _check_config_file(words)
                 args: argparse.Namespace = self._parser.parse_args(["serve", *words])
                 return args
             except SystemExit:
@@ -100,6 +117,23 @@ class CommandLine:
             if keys or is_drafters or _names(error, name):
                 omissions.append({name: default})
         return omissions
+
+
+def _check_config_file(words: list[str]) -> None:
+    """vLLM stops with a bare AttributeError at a file that is empty, or is a list."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", nargs="?")
+    if (name := parser.parse_known_args(words)[0].config) is None:
+        return
+    try:
+        settings = yaml.safe_load(Path(name).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise AccelError(f"--config {name} cannot be read: {error}") from error
+    if not isinstance(settings, dict):
+        raise AccelError(
+            f"--config {name} holds no settings. Write one `key: value` on each line, or leave "
+            "the flag out."
+        )
 
 
 def _names(message: str, setting: str) -> bool:

@@ -16,11 +16,12 @@ from vllm_accel.platform.selection import PLUGIN_NAME
 _PACKAGES = ("vllm-accel", "vllm", "torch", "torch-npu", "triton", "triton-ascend")
 
 
-def check_installation() -> Iterator[Check]:
+def check_installation(with_drivers: bool = True) -> Iterator[Check]:
     found = _installed()
     yield from check_versions(found)
-    yield _nvidia_driver()
-    yield from check_ascend(found)
+    if with_drivers:
+        yield _nvidia_driver()
+        yield from check_ascend(found)
     yield from _plugins()
     for message in ignored_variables():
         yield Check("environment", "warning", message)

@@ -1,4 +1,4 @@
-"""Reads the capture plan from the configuration that `vllm serve` would build."""
+"""Reads the capture plan and the gains from the configuration that `vllm serve` would build."""
 
 from vllm.config import VllmConfig
 
@@ -14,8 +14,9 @@ from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import SpeculationOptions, draft_depths
 from vllm_accel.config.vllm_ascend import ignored_keys
 from vllm_accel.doctor.blockers import CommandLine
-from vllm_accel.doctor.fast_path import check_fast_path
-from vllm_accel.doctor.report import Check, Plan, Report
+from vllm_accel.doctor.gains import judge_gains
+from vllm_accel.doctor.report import Check, Plan, Report, Verdict
+from vllm_accel.doctor.suggestion import suggest_auto
 
 
 def add_plan(report: Report, serve_arguments: list[str]) -> None:
@@ -28,7 +29,9 @@ def add_plan(report: Report, serve_arguments: list[str]) -> None:
     if config.device_config.device_type == "npu" and (warning := hccl_mode_warning(config)):
         report.checks.append(Check("environment", "warning", warning))
     report.plan = plan = _read_plan(line.args.model, config)
-    report.checks.append(check_fast_path(config, plan))
+    report.gains = judge_gains(config)
+    report.suggestion = suggest_auto(line, config, report.gains)
+    report.checks.append(_check_fast_path(report.gains[0]))
     if cause := plan_downgrade(config):
         message = f"{cause.capitalize()}. {DOWNGRADE_HINT}"
         report.checks.append(Check("capture plan", "warning", message))
@@ -37,12 +40,22 @@ def add_plan(report: Report, serve_arguments: list[str]) -> None:
         config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         and widest < plan.max_num_seqs
     ):
-        message = (
-            f"Batches of {widest + 1} to {plan.max_num_seqs} requests have no full graph. Leave "
-            "the capture sizes out, raise decode_cudagraph_capture_request_sizes in "
-            "--compilation-config, or lower --max-num-seqs."
-        )
+        message = f"Batches of {widest + 1} to {plan.max_num_seqs} requests have no full graph. "
+        if line.gives_capture_sizes():
+            message += "Leave the capture sizes out, raise them, or lower --max-num-seqs."
+        else:
+            message += (
+                "Lower --max-num-seqs, or list them as decode_cudagraph_capture_request_sizes in "
+                "--compilation-config, with --max-num-batched-tokens high enough to hold them."
+            )
         report.checks.append(Check("capture plan", "warning", message))
+
+
+def _check_fast_path(verdict: Verdict) -> Check:
+    if verdict.state != "off":
+        return Check(verdict.name, "ok", "No setting rules it out.")
+    message = f"There is none {verdict.reason}. The engine would serve, with slower steps."
+    return Check(verdict.name, "warning", message)
 
 
 def _read_plan(model: str, config: VllmConfig) -> Plan:

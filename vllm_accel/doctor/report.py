@@ -17,6 +17,27 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """Whether an engine would get one of our gains."""
+
+    name: str
+    state: Literal["on", "off", "start-up"]
+    reason: str | None = None
+    cure: str | None = None  # the change that would turn it on
+
+    def __str__(self) -> str:
+        if self.state == "off":
+            return f"off: {self.reason}. {self.cure}"
+        return "on" if self.state == "on" else f"decided at start-up: {self.reason}."
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    adds: list[str]  # the names of gains
+    flag: str  # as a shell reads it
+
+
+@dataclass(frozen=True)
 class Plan:
     model: str
     graph_mode: str
@@ -51,6 +72,8 @@ class Plan:
 class Report:
     checks: list[Check] = field(default_factory=list)
     plan: Plan | None = None
+    gains: list[Verdict] = field(default_factory=list)
+    suggestion: Suggestion | None = None
 
     @property
     def ok(self) -> bool:
@@ -64,6 +87,12 @@ class Report:
         if self.plan is not None:
             lines += ["", f"Capture plan for {self.plan.model}"]
             lines += [_row(f"  {name}", value) for name, value in self.plan.rows().items()]
+        if self.gains:
+            lines += ["", "Gains", *(_row(f"  {gain.name}", str(gain)) for gain in self.gains)]
+        if self.suggestion is not None:
+            adds = ", ".join(self.suggestion.adds)
+            lines += ["", f"`auto` would add {adds}. In place of your speculative flags, give:"]
+            lines.append(f"  {self.suggestion.flag}")
         return "\n".join(lines)
 
 
