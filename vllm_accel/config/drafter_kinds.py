@@ -66,9 +66,9 @@ KINDS = (
         method="mtp",
         recognise=lambda c: c.declares("gemma4") and c.declares("assistant"),
         stock_speculator=f"{_STOCK}.gemma4.speculator.Gemma4Speculator",
+        speculator=f"{_OURS}.gemma4.AccelGemma4Speculator",
         lean_drafter=False,
         lookup=False,
-        any_depth=False,
     ),
     DrafterKind(
         name="DSpark",
@@ -89,13 +89,13 @@ KINDS = (
         method="dflash",
         recognise=lambda c: c.declares("dflash2"),
         stock_speculator=f"{_STOCK}.dflash2.speculator.DFlash2Speculator",
+        speculator=f"{_OURS}.block.speculator.AccelDFlash2Speculator",
         translate=dialects.dflash,
         layouts={"qwen3_dflash2": tensors.dflash2},
         taps_layers=True,
         trained_block=dialects.trained_block,
         lean_drafter=False,
-        lookup=False,
-        any_depth=False,
+        lookup=False,  # Sampled drafts reset only their own candidates in the cache of logits.
     ),
     DrafterKind(
         name="DFlash",

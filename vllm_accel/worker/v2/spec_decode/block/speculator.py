@@ -1,4 +1,4 @@
-"""vLLM's DFlash and DSpark speculators, on our graph manager, with the lean drafter and lookup."""
+"""vLLM's speculators that draft blocks, on our graph manager, with the lean drafter and lookup."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.states import RequestState
@@ -87,12 +88,11 @@ class AccelDFlashSpeculator(ModelSpeculator, DFlashSpeculator):
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
-        if not self._has_plain_model():
-            return
         if not self.context.backend.capabilities.known_to_vllm:
             project_context_with_layers(self.model.model)
-        depths = [depth for depth in draft_depths(self.vllm_config) if depth > 0]
-        self._layouts |= {depth: self._layout(depth) for depth in depths}
+        if self._has_plain_model():
+            depths = [depth for depth in draft_depths(self.vllm_config) if depth > 0]
+            self._layouts |= {depth: self._layout(depth) for depth in depths}
 
     def _has_plain_model(self) -> bool:
         """Whether it is vLLM's Qwen3 drafter. Others have kernels that are built for one depth."""
@@ -123,8 +123,14 @@ class AccelDFlashSpeculator(ModelSpeculator, DFlashSpeculator):
     def _lean_head(self, num_drafts: int) -> BlockHead | None:
         return self.block_head if num_drafts <= MAX_DRAFTS else None
 
+    def no_trees_reason(self) -> str | None:
+        return None if self._has_plain_model() else "this kind of drafter"
+
+    def _can_capture_model(self) -> bool:
+        return self._has_plain_model()
+
     def fallback_reason(self) -> str | None:
-        if not self._has_plain_model():
+        if not self._can_capture_model():
             return f"block drafter {type(self.model).__name__}"
         return None if self.query_cudagraph_manager.graphs else "no full graphs for the drafter"
 
@@ -239,6 +245,15 @@ class AccelDFlashSpeculator(ModelSpeculator, DFlashSpeculator):
             spec_step_idx,
             num_steps,
         )
+
+
+class AccelDFlash2Speculator(AccelDFlashSpeculator, DFlash2Speculator):
+    """Its kernels are built for whole blocks, so a shallower step verifies the start of one."""
+
+    def _can_capture_model(self) -> bool:
+        from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM
+
+        return type(self.model) is DFlash2Qwen3ForCausalLM
 
 
 class AccelDSparkSpeculator(AccelDFlashSpeculator, DSparkSpeculator):
