@@ -31,12 +31,14 @@ PATCHED = f"""
     vllm.engine.arg_utils:EngineArgs.create_model_config
     vllm.engine.arg_utils:EngineArgs.create_speculative_config
     vllm.entrypoints.launchers.launcher:serve_http
+    vllm.lora.dp_manager:DPLoRAManager.ensure_loaded
     vllm.lora.model_manager:LoRAModelManager.activate_adapter
     vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model
     vllm.sampling_params:BeamSearchParams.configure_logprobs
     vllm.transformers_utils.config:maybe_override_with_speculators
     vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args
     vllm.v1.engine.async_llm:AsyncLLM.do_log_stats
+    vllm.v1.engine.core:EngineCoreProc.execute_dummy_batch
     vllm.v1.engine.input_processor:InputProcessor.process_inputs
     vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness
     vllm.v1.engine.utils:launch_core_engines

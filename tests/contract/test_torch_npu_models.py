@@ -48,7 +48,8 @@ def test_qwen3_vl_still_clears_its_image_features_on_a_host_flag():
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), zip(("qwen3", "qwen3_moe", "glm4_moe"), model._ONLY_READERS, strict=True)
+    ("module", "name"),
+    list(zip(("qwen3", "qwen3_moe", "glm4_moe"), model._ONLY_READERS, strict=True)),
 )
 def test_only_qkv_proj_reads_the_input_of_these_layers_attention(module, name):
     assert resolve_name(f"{MODELS}.{module}:{name}")

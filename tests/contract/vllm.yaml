@@ -14,6 +14,7 @@ signatures:
   vllm.engine.arg_utils:EngineArgs.create_speculative_config: self, target_model_config, target_parallel_config
   vllm.entrypoints.launchers.launcher:serve_http: app, sock, enable_ssl_refresh=False, peer_loads=None,
     **uvicorn_kwargs
+  vllm.lora.dp_manager:DPLoRAManager.ensure_loaded: self, request
   vllm.lora.model_manager:LoRAModelManager.activate_adapter: self, lora_id
   vllm.lora.punica_wrapper.punica_base:PunicaWrapperABC.apply_lora_full_linear: self, y, x,
     weight_stacked, bias_stacked, module_enabled
@@ -182,9 +183,12 @@ signatures:
     block_size, hash_block_size=None, mm_registry=MULTIMODAL_REGISTRY, include_finished_set=False,
     collect_stats=False
   vllm.v1.core.sched.scheduler:Scheduler._update_after_schedule: self, scheduler_output
+  vllm.v1.core.sched.scheduler:Scheduler.collect_dp_state: self
   vllm.v1.core.sched.scheduler:Scheduler.schedule: self, throttle_prefills=False
+  vllm.v1.core.sched.scheduler:Scheduler.update_dp_state: self, scheduler_states, all_idle
   vllm.v1.core.sched.scheduler:Scheduler.update_from_output: self, scheduler_output, model_runner_output
   vllm.v1.engine.async_llm:AsyncLLM.do_log_stats: self
+  vllm.v1.engine.core:EngineCoreProc.execute_dummy_batch: self
   vllm.v1.engine.input_processor:InputProcessor.process_inputs: self, request_id, prompt, params,
     supported_tasks, arrival_time=None, lora_request=None, tokenization_kwargs=None, trace_headers=None,
     priority=0, data_parallel_rank=None, resumable=False, session_id=None, kv_hints=None
