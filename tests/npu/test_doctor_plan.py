@@ -172,7 +172,7 @@ def test_sizes_that_fit_no_decode_batch_are_named(examine):
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_a_kind_of_drafter_names_classes_that_exist(kind):
     stock = resolve_name(kind.stock_speculator)
-    assert kind.speculator is None or issubclass(resolve_name(kind.speculator), stock)
+    assert issubclass(resolve_name(kind.speculator), stock)
 
 
 def test_variables_are_checked_without_a_model(monkeypatch):

@@ -106,7 +106,7 @@ def check_depth(config: VllmConfig) -> None:
     if speculation is None:
         return
     kind = kind_of(speculation)
-    unrolled = kind and kind.speculator and not speculation.speculator_config.parallel_drafting
+    unrolled = kind and not speculation.speculator_config.parallel_drafting
     for applies, drafter, most in (
         (unrolled, "an EAGLE or MTP drafter", MAX_DEPTH),
         (speculation.custom_method == LOOKUP, "lookup", MAX_LOOKUP_DEPTH),

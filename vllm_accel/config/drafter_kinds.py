@@ -26,7 +26,7 @@ class DrafterKind:
     recognise: Callable[[Checkpoint], bool]
     # Import paths, since importing a speculator needs a worker. Ours takes the place of vLLM's.
     stock_speculator: str
-    speculator: str | None = None
+    speculator: str
     translate: Callable[[Checkpoint], Changes] = lambda checkpoint: {}
     # Its tensors, by the module of the class that vLLM builds. Other classes' go unchecked.
     layouts: Mapping[str, Callable[[Build], Layout]] = field(default_factory=dict)
@@ -37,7 +37,6 @@ class DrafterKind:
     # What can run with it. `auto` leaves the rest off, and asking for the rest is an error.
     lean_drafter: bool = True
     lookup: bool = True
-    any_depth: bool = True  # the depth may change from step to step
 
 
 def _is_eagle(checkpoint: Checkpoint) -> bool:

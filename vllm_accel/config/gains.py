@@ -15,7 +15,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from vllm_accel.config.capacity import has_delta_net
-from vllm_accel.config.drafter_kinds import kind_of
+from vllm_accel.config.drafter_kinds import DrafterKind, kind_of
 from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import SpeculationOptions
 
@@ -145,16 +145,16 @@ def _has_recurrent_layers(s: Settings) -> bool:
     return s.model.is_hybrid or s.model.is_attention_free
 
 
-def _has_foreign_speculator(config: VllmConfig) -> bool:
-    if config.speculative_config is None:
-        return False
-    kind = kind_of(config.speculative_config)
-    return kind.speculator is None if kind else config.speculative_config.custom_method != LOOKUP
+def has_our_speculator(speculation: SpeculativeConfig) -> bool:
+    return kind_of(speculation) is not None or speculation.custom_method == LOOKUP
 
 
-def drafts_any_depth(speculation: SpeculativeConfig) -> bool:
-    kind = kind_of(speculation)
-    return kind.any_depth if kind else speculation.custom_method == LOOKUP
+def _in_kind(test: Callable[[DrafterKind], object]) -> Callable[[Settings], object]:
+    def in_use(config: VllmConfig) -> object:
+        kind = config.speculative_config and kind_of(config.speculative_config)
+        return kind and test(kind)
+
+    return _in_config(in_use)
 
 
 def _offloads_weights(config: VllmConfig) -> bool:
@@ -485,19 +485,27 @@ NO_DECODE_GRAPHS = _feature(
     ALLOW_GRAPHS,
     _in_config(lambda c: not c.compilation_config.cudagraph_mode.has_full_cudagraphs()),
 )
+_OTHER_DRAFTER = "Use an EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter, or lookup."
 FOREIGN_SPECULATOR = _feature(
     "a speculator that is not ours",
-    _ROUNDS | Gain.LEAN_DRAFTER | Gain.LOOKUP | Gain.WARM_UP,
-    "only our drafters can be captured in a round",
-    "Use an EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter, or lookup.",
-    _in_config(_has_foreign_speculator),
+    _ROUNDS | Gain.LEAN_DRAFTER | Gain.LOOKUP | Gain.AUTO_DEPTH | Gain.WARM_UP,
+    "only our drafters can be captured in a round, and at several depths",
+    _OTHER_DRAFTER,
+    _in_config(lambda c: c.speculative_config and not has_our_speculator(c.speculative_config)),
 )
 _feature(
-    "a speculator that drafts at one depth",
-    Gain.AUTO_DEPTH,
-    "its kernels are built for that depth",
-    "Use an EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter, or lookup.",
-    _in_config(lambda c: c.speculative_config and not drafts_any_depth(c.speculative_config)),
+    "a drafter that cannot be lean",
+    Gain.LEAN_DRAFTER,
+    "it has layers and steps of its own",
+    _OTHER_DRAFTER,
+    _in_kind(lambda kind: not kind.lean_drafter),
+)
+_feature(
+    "a drafter that takes no lookup",
+    Gain.LOOKUP,
+    _UNTRIED,
+    _OTHER_DRAFTER,
+    _in_kind(lambda kind: not kind.lookup),
 )
 UNCAPTURED_DRAFTER = _feature(
     "no full graphs for the drafter",

@@ -22,7 +22,7 @@ from vllm_accel.config.capacity import estimate_capacity
 from vllm_accel.config.checkpoints import translate_drafter
 from vllm_accel.config.drafter_checks import check_drafter, check_names_a_drafter, drafter_weights
 from vllm_accel.config.drafter_kinds import KINDS, kind_names, kind_of
-from vllm_accel.config.gains import Gain, Settings, drafts_any_depth, first_obstacle
+from vllm_accel.config.gains import Gain, Settings, first_obstacle, has_our_speculator
 from vllm_accel.config.lookup import LOOKUP, check_scope
 from vllm_accel.config.options import CEILING, HYBRID_CEILING, SPECULATION, SpeculationOptions
 from vllm_accel.errors import AccelError
@@ -62,7 +62,7 @@ def _build(
     weights = drafter_weights(settings, args, target)
     speculation = _created(settings, create)
     options = _options_that_can_run(speculation, options, given_settings(args))
-    if options.auto_depth and not drafts_any_depth(speculation):
+    if options.auto_depth and not has_our_speculator(speculation):
         options = replace(options, auto_depth=False)
         # A block costs the drafter one pass whatever its length, so it is kept whole.
         depth = speculation.num_speculative_tokens

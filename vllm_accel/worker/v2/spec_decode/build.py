@@ -28,8 +28,7 @@ def build_speculator(
     """Ours, or `stock` if we have none for its kind of drafter."""
     if stock is None or config.speculative_config is None:
         return stock
-    kind = kind_of(config.speculative_config)
-    if kind is not None and kind.speculator is not None:
+    if kind := kind_of(config.speculative_config):
         ours: type[ModelSpeculator] = resolve_name(kind.speculator)
         return ours(config, device, req_states, context, counters)
     if type(stock) is StandaloneARSpeculator and context.backend.capabilities.host_lengths:
