@@ -5,16 +5,26 @@ from copy import deepcopy
 import pytest
 
 from tests.config import posed_gpu
+from tests.config.checkpoints import LLAMA, write
 
 
-def widest_mixed_graph(flags):
-    """Runs in the process that poses as having a GPU."""
+def configure(flags):
+    """This and its callers run in the process that poses as having a GPU."""
     from vllm import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
     args = AsyncEngineArgs.from_cli_args(deepcopy(posed_gpu.parser.parse_args(flags)))
-    graphs = args.create_engine_config(UsageContext.OPENAI_API_SERVER).compilation_config
-    return max(graphs.prefill_cudagraph_capture_token_sizes or [0])
+    return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def widest_mixed_graph(flags):
+    return max(configure(flags).compilation_config.prefill_cudagraph_capture_token_sizes or [0])
+
+
+def all_reduce_slots(flags):
+    from vllm_accel.compilation.sizes import max_captured_all_reduces
+
+    return max_captured_all_reduces(configure(flags))
 
 
 @pytest.mark.parametrize(
@@ -28,3 +38,13 @@ def widest_mixed_graph(flags):
 def test_the_plan_applies_unless_graphs_are_off(posed, llama, flags, tokens):
     line = [f"--model={llama}", "--skip-tokenizer-init", "--max-num-seqs=64", *flags]
     assert posed.submit(widest_mixed_graph, line).result() == tokens
+
+
+def test_a_deep_model_with_adapters_gets_enough_all_reduce_slots(posed, tmp_path):
+    """With Llama 405B's depth, the target's graphs alone hold about 72,000 calls."""
+    deep = LLAMA | {"num_hidden_layers": 126, "num_attention_heads": 8, "num_key_value_heads": 8}
+    line = [f"--model={write(tmp_path, deep)}", "--skip-tokenizer-init", "--enable-lora"]
+    line += ["--speculative-config", '{"method": "auto"}']
+    assert 72_000 < posed.submit(all_reduce_slots, [*line, "-tp=8"]).result() < 1 << 20
+    assert posed.submit(all_reduce_slots, [*line, "-tp=8", "--enforce-eager"]).result() == 0
+    assert posed.submit(all_reduce_slots, line).result() == 0
