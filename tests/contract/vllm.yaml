@@ -289,6 +289,8 @@ signatures:
     input_temperature, input_seeds, block_table, block_size, block_stride, cp_rank, cp_size,
     cp_interleave, parallel_drafting_token_id, num_query_per_req, num_speculative_steps, max_num_reqs,
     max_num_tokens, max_model_len, sample_from_anchor=False, num_reqs_override=None
+  vllm.v1.worker.gpu.spec_decode.dflash2.speculator:DFlash2Speculator.__init__: self, vllm_config,
+    device
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator.__init__: self, vllm_config,
     device
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator._sample_sequential: self,
