@@ -5,6 +5,7 @@ import pytest
 from tests.device.kit import checks, conditions, sampled_drafts, scenarios
 from tests.device.kit.checks import EAGER, EAGER_DRAFTER
 from tests.device.kit.engine import Setup
+from tests.device.kit.records import Ask, prompt
 from tests.device.kit.scenarios import SETTINGS
 from tests.device.kit.targets import Recipe
 
@@ -46,6 +47,17 @@ def test_sampled_drafts_are_the_eager_drafters_as_the_batch_changes(engine):
 @scenarios.both_paths
 def test_sampled_drafts_keep_the_targets_distribution(engine, path, steady):
     scenarios.check_sampling(engine, [{"temperature": 1.0}, SETTINGS[3]], *path, steady=steady)
+
+
+@pytest.mark.extended
+@pytest.mark.only_on("simulator")  # Elsewhere the two paths round differently.
+def test_a_round_judges_drafts_at_the_temperature_that_they_were_drawn_at(engine):
+    asks = [Ask(prompt(4, i), 24, sampling={"temperature": 1.5, "seed": i}) for i in range(4)]
+    managers = engine.check(asks, conditions.managers_only, steady=[checks.MANAGERS])
+    rounds = engine.check(asks)
+    assert [reply.tokens for reply in rounds.replies] == [
+        reply.tokens for reply in managers.replies
+    ]
 
 
 @pytest.mark.extended
