@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 
+from tests.device.kit import doctor
 from tests.device.kit.records import Reply, Round, Run, Step
 
 _host = None
@@ -28,8 +29,9 @@ def prepare(log, environment):
 
 def start(arguments, conditions, host_class=None):
     global _host
-    _host = (host_class or Host)(arguments, conditions)
-    return _host.facts()
+    with doctor.consulted() as gains:
+        _host = (host_class or Host)(arguments, conditions)
+    return _host.facts() | {"gains_by_doctor": gains}
 
 
 def call(patience_s, function, *args):
