@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.device.kit import doctor
 from vllm_accel.simulator import control
 
 # These modules take under a minute each. Going last, they leave no core idle for long.
@@ -94,6 +93,4 @@ def engine(request, device, log, tmp_path_factory):
     engine = kind(request.module.SETUP, device, tmp_path_factory.mktemp("models"), log)
     request.addfinalizer(engine.stop)
     engine.start()
-    yield engine
-    if isinstance(engine, Engine):
-        doctor.check_agrees(engine.facts["gains_by_doctor"], log)
+    return engine

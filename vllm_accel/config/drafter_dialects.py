@@ -88,7 +88,7 @@ def _common(checkpoint: Checkpoint) -> Changes:
     if checkpoint.architecture in _ARCHITECTURES and not checkpoint.speculators_type:
         changes["architectures"] = [_ARCHITECTURES[checkpoint.architecture]]
     # vLLM takes a null for a value.
-    defaults = {
+    defaults: Changes = {
         "target_hidden_size": config.get("hidden_size"),
         "eagle_config": {},
         "dflash_config": {},

@@ -67,7 +67,7 @@ def dflash(build: Build) -> Layout:
         layout.optional[name] = None
     nested = getattr(config, "dflash_config", None) or {}
     if nested.get("attention_sink_bias", getattr(config, "add_swa_attention_sink_bias", False)):
-        sinks = {"self_attn.attention_sink_bias": (config.num_attention_heads,)}
+        sinks: Shapes = {"self_attn.attention_sink_bias": (config.num_attention_heads,)}
         layout.optional |= _in_every_layer(config, sinks)
     return layout
 

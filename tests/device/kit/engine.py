@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from tests.device.kit import checks, conditions, host, processes
+from tests.device.kit import checks, conditions, doctor, host, processes
 from tests.device.kit.checks import PIECEWISE, ROUND
 from tests.device.kit.models import Models
 from tests.device.kit.targets import Recipe
@@ -110,6 +110,8 @@ class Engine:
             for process in multiprocessing.active_children():
                 process.kill()
             self._process.shutdown()
+        if hasattr(self, "facts"):  # Last, so that a disagreement costs no test.
+            doctor.check_agrees(self.facts["gains_by_doctor"], self.log)
 
     def check(self, asks, *during, steady=None):
         """Serve `asks` under the conditions `during`, and check the text, drafts and graphs.
