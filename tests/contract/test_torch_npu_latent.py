@@ -1,5 +1,6 @@
 """What the NPU's latent attention takes from vLLM's layer, and what it refuses of it."""
 
+import ast
 import inspect
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 from vllm_accel.backends.npu.latent.backend import LatentAttentionImpl
+from vllm_accel.backends.npu.latent.indexer import NpuIndexer
 from vllm_accel.backends.npu.latent.layer import NpuLatentAttention
 from vllm_accel.backends.npu.layer_check import check_layers
 from vllm_accel.errors import AccelError
@@ -55,3 +57,15 @@ def test_a_static_input_scale_on_the_split_weight_is_refused():
     impl = LatentAttentionImpl(2, 1.0, SimpleNamespace(input_scale=torch.ones(1)))
     with pytest.raises(AccelError, match="kv_b_proj"):
         impl.process_weights_after_loading(torch.bfloat16)
+
+
+def test_our_indexer_takes_the_arguments_of_vllms():
+    from vllm.model_executor.models import deepseek_v2
+
+    (stock,) = (
+        node
+        for node in ast.parse(inspect.getsource(deepseek_v2)).body
+        if getattr(node, "name", None) == "Indexer"
+    )
+    init = next(node for node in stock.body if getattr(node, "name", None) == "__init__")
+    assert [arg.arg for arg in init.args.args[1:]] == list(inspect.signature(NpuIndexer).parameters)

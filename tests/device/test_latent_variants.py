@@ -36,6 +36,15 @@ def test_deepseek_v2_in_float16_with_no_drafter(start):
     start(Engine, Setup(Recipe("deepseek_v2"), 0, SMALL | {"dtype": "float16"})).check(ASKS)
 
 
+def test_glm_4_7_flash_whose_heads_are_wider_and_no_power_of_two(start):
+    assert start(Engine, Setup(Recipe("glm4_moe_lite", "mtp"), 2, SMALL)).check(ASKS).acceptance > 0
+
+
+def test_glm_5_whose_second_layer_has_no_indexer(start):
+    setup = Setup(Recipe("glm_moe_dsa", "mtp"), 2, SMALL | {"dtype": "float16"})
+    assert start(Engine, setup).check(ASKS).acceptance > 0
+
+
 def test_kimi_k2_with_a_drafter_of_plain_attention(start):
     engine = start(Engine, Setup(Recipe("kimi_k2", "eagle"), 2, SMALL))
     with patch.object(checks, "_rate_faults", lambda run: []):  # each draft is still judged

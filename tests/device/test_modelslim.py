@@ -13,6 +13,14 @@ from tests.device.kit.targets import Recipe
 
 pytestmark = [pytest.mark.extended, pytest.mark.only_on("npu")]
 ATTENTION, MLP = r"self_attn\.\w_proj", r"(gate|up|down)_proj"
+
+
+class AllKeysChosen(LatentModels):
+    """Int8 activations would change the indexer's choice from the reference's."""
+
+    changes = {"index_topk": 64}
+
+
 CASES = {
     # As Qwen3-32B and Qwen3-235B are published.
     "qwen3_rotated_with_eagle3_on_two_ranks": (
@@ -43,6 +51,14 @@ CASES = {
         Setup(Recipe("deepseek_v3", "mtp"), k=2, arguments=SMALL),
         LatentModels,
         Plan({MLP: DYNAMIC, r"\.(q_a|q_b|kv_a|o)_proj": STATIC}, shifted=True),
+    ),
+    "glm_5_with_four_bit_experts_and_a_rotation_for_mtp": (
+        Setup(Recipe("glm_moe_dsa", "mtp"), k=2, arguments=SMALL),
+        AllKeysChosen,
+        Plan(
+            {r"\.experts\.": INT4, MLP: DYNAMIC, r"\.(q_a|q_b|kv_a|o)_proj|wq_b": STATIC},
+            rotated_for_mtp=True,
+        ),
     ),
     "minimax": (
         Setup(Recipe("minimax_m2"), arguments=SMALL),

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from transformers import AutoConfig
 from vllm import EngineArgs
+from vllm.config import KVTransferConfig
 from vllm.model_executor.models import registry
 
 from tests.device.kit import w8a8
@@ -39,6 +40,17 @@ def qwen3_5(**settings):
 
 def deepseek(**settings):
     return model("deepseek_v3", "DeepseekV3ForCausalLM", **{"num_key_value_heads": 2} | settings)
+
+
+def glm_5(**settings):
+    return model("glm_moe_dsa", "GlmMoeDsaForCausalLM", **{"num_key_value_heads": 2} | settings)
+
+
+def connector(name="MooncakeConnector", **extra):
+    transfer = KVTransferConfig(
+        kv_connector=name, kv_role="kv_consumer", kv_connector_extra_config=extra
+    )
+    return {"kv_transfer_config": transfer}
 
 
 def qwen3_moe(**settings):

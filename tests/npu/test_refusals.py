@@ -10,8 +10,10 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from tests.npu.configs import (
     block,
     compressed,
+    connector,
     deepseek,
     eagle,
+    glm_5,
     llama,
     make_config,
     model,
@@ -44,6 +46,7 @@ QUAROT = modelslim(optional={"quarot": {"rotation_map": {"global_rotation": "q.s
 SMOOTHED = modelslim(**{"model.layers.0.post_attention_layernorm.bias": "FLOAT"})
 CHANGED_INPUTS = "LoRA on a rotated or smoothed checkpoint"
 PACKED = {"format": "pack-quantized"}
+UNEQUAL = {"prefill": {"dp_size": 2, "tp_size": 8}, "decode": {"dp_size": 32, "tp_size": 1}}
 ONLINE = {"linear": "fp8_per_tensor"}
 # The refusal's name, what its message must quote, and the engine's arguments.
 TWO_WAY_WINDOW = {"use_swa": True, "swa_window_size": 8, "causal": False}
@@ -66,7 +69,8 @@ CASES = [
     ),
     ("this block size", "192", qwen3_5() | {"block_size": 192}),
     ("latent attention of this shape", "kv_lora_rank 256", deepseek(kv_lora_rank=256)),
-    ("latent attention of this shape", "6 heads", deepseek(num_attention_heads=6, hidden_size=192)),
+    ("latent attention of this shape", "v_head_dim 64", deepseek(v_head_dim=64)),
+    ("latent attention of this shape", "index_topk 4096", glm_5(index_topk=4096)),
     ("latent attention by other code", "VLLM_MLA", deepseek() | {"env": {"VLLM_MLA_DISABLE": "1"}}),
     ("latent attention beside windows or recurrent layers", "V3", deepseek(sliding_window=8)),
     ("so many drafts with latent attention", "16", deepseek() | eagle(num_speculative_tokens=16)),
@@ -96,7 +100,7 @@ CASES = [
     ("quantisation", "kv_cache_scheme", compressed(sections={"kv_cache_scheme": {"num_bits": 8}})),
     ("quantisation", "--quantization-config", compressed() | {"quantization_config": ONLINE}),
     ("two-way attention over images", "Gemma3", GEMMA_3),
-    ("pooling", "Qwen3", model("qwen3", "Qwen3ForCausalLM") | {"runner": "pooling"}),
+    ("pooling with an encoder", "Bert", model("bert", "BertModel")),
     ("quantisation", "fp8", {"quantization": "fp8"}),
     (
         "quantisation",
@@ -182,7 +186,26 @@ CASES = [
     (CHANGED_INPUTS, "QuaRot", QUAROT | {"enable_lora": True}),
     (CHANGED_INPUTS, "smoothing", SMOOTHED | {"enable_lora": True}),
     ("sleep mode", "--enable-sleep-mode", {"enable_sleep_mode": True}),
-    ("connectors", "--kv-offloading-size", {"kv_offloading_size": 1}),
+    (
+        "vllm-ascend's connectors",
+        'V1; write .*"kv_connector": "MooncakeConnector", "kv_role": "kv_consumer"',
+        connector("MooncakeConnectorV1"),
+    ),
+    ("this KV connector", "NixlConnector", connector("NixlConnector")),
+    ("this KV connector", "AscendStoreConnector", connector("AscendStoreConnector")),
+    ("this KV connector", "transfer_mode layerwise", connector(transfer_mode="layerwise")),
+    ("this KV connector", "size beside Mooncake", connector() | {"kv_offloading_size": 1}),
+    (
+        "this KV connector",
+        "--kv-offloading-backend",
+        {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
+    ),
+    ("unequal tensor parallelism between prefill and decode", "1 and 8", connector(**UNEQUAL)),
+    (
+        "encoder and weight connectors",
+        "--weight-transfer-config",
+        {"weight_transfer_config": {"backend": "nccl"}},
+    ),
     ("weight offloading", "--cpu-offload-gb", {"cpu_offload_gb": 1}),
     ("another attention backend", "FLASH_ATTN", {"attention_backend": "FLASH_ATTN"}),
     (
@@ -219,6 +242,7 @@ def test_refused_by_name(configure, name, quoted, arguments):
         eagle(),
         eagle(method="eagle3"),
         qwen3_moe() | eagle(),
+        deepseek() | connector(**UNEQUAL),
         QUAROT | eagle(method="eagle3"),
         modelslim(**{"model.layers.0.self_attn.q_proj.bias": "FLOAT"}) | {"enable_lora": True},
         modelslim(kv_cache_type=None) | {"quantization": "ascend"} | eagle(),

@@ -11,8 +11,10 @@ from vllm.config import StructuredOutputsConfig
 from tests.npu.configs import (
     block,
     compressed,
+    connector,
     deepseek,
     eagle,
+    glm_5,
     llama,
     make_config,
     model,
@@ -43,6 +45,11 @@ ACCEPTED = {
         deepseek(num_nextn_predict_layers=1) | MTP,
         deepseek(num_attention_heads=128, num_key_value_heads=128),
     ],
+    "DeepSeek-V3.2, GLM-5 and GLM-4.7-Flash, with MTP": [
+        model("deepseek_v32", "DeepseekV32ForCausalLM", num_key_value_heads=2),
+        glm_5(num_nextn_predict_layers=1) | MTP,
+    ],
+    "Embedding and reranking with causal models, such as Qwen3's": [QWEN3 | {"runner": "pooling"}],
     "Images through Qwen3.5's vision tower": [VISION | {"limit_mm_per_prompt": {"video": 0}}],
     "Images through Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE": [
         model("qwen3_vl", "Qwen3VLForConditionalGeneration") | {"max_model_len": 512}
@@ -106,7 +113,12 @@ ACCEPTED = {
     "Data parallelism": [{"data_parallel_size": 2}, qwen3_moe() | {"data_parallel_size": 2}],
     "Expert parallelism": [qwen3_moe() | {"data_parallel_size": 2, "enable_expert_parallel": True}],
     "The Ray executor": [{"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}],
-    "Several hosts": [
+    "Prefill and decode on separate servers, by `MooncakeConnector`": [connector()],
+    "KV offloading to the host": [{"kv_offloading_size": 1}],
+    "Data parallelism over several hosts": [
+        qwen3_moe() | {"data_parallel_size": 4, "data_parallel_size_local": 2}
+    ],
+    "Tensor parallelism over several hosts": [
         {"tensor_parallel_size": 2, "nnodes": 2, "distributed_executor_backend": "mp"}
     ],
     "The `torch` profiler": [{"profiler_config": {"profiler": "torch", "torch_profiler_dir": "."}}],

@@ -125,6 +125,13 @@ def keys_before_values() -> None:
     utils.create_kv_cache_views = rearranging(utils.create_kv_cache_views)
 
 
+def replace_indexer(indexer: Any) -> None:
+    """Have DeepSeek-V3.2 and GLM-5 build this indexer. This can go when vLLM's is pluggable."""
+    from vllm.model_executor.models import deepseek_v2
+
+    deepseek_v2.Indexer = indexer  # type: ignore[misc]
+
+
 def fix_tiles(tiles: dict[str, dict[str, int]]) -> None:
     """Give each autotuned kernel, named as `module:kernel`, one configuration.
 
@@ -200,21 +207,28 @@ def after_adapter_loads(arrange: Callable[["Tensor"], None]) -> None:
     LoRAModelManager.activate_adapter = activate_arranged
 
 
-def clear_deep_stack_in_graphs(model: Any) -> None:
-    """Make Qwen3-VL zero its buffers of image features after every pass, and so in every graph.
+def zero_first_embedding_in_graphs(layer: Any) -> None:
+    """Let a graph capture an MTP layer of GLM-4.7-Flash.
 
-    It does that only when a flag on the host says that they were filled. A graph is captured
-    without the flag, so one request's image would be added to the tokens of later steps. This can
-    go when vLLM clears the buffers outside the forward pass.
+    It zeroes position 0's embedding by a boolean index, which torch_npu reads on the host. This
+    can go when it uses `torch.where`, as DeepSeek's layer does.
     """
-    if (clear := getattr(model, "_clear_deepstack_input_embeds", None)) is None:
-        return
+    import torch
 
-    def always_clear(num_tokens: int) -> None:
-        model.deepstack_input_embeds_num_tokens = num_tokens
-        clear(num_tokens)
+    def forward(
+        input_ids: "Tensor",
+        positions: "Tensor",
+        previous_hidden_states: "Tensor",
+        inputs_embeds: "Tensor",
+        spec_step_index: int = 0,
+    ) -> tuple["Tensor", "Tensor"]:
+        embeds = layer.enorm(inputs_embeds.masked_fill((positions == 0)[:, None], 0))
+        joined = layer.eh_proj(torch.cat([embeds, layer.hnorm(previous_hidden_states)], 1))
+        output, residual = layer.mtp_block(positions=positions, hidden_states=joined, residual=None)
+        normed, _ = layer.shared_head.norm(output, residual=residual)
+        return normed, normed
 
-    model._clear_deepstack_input_embeds = always_clear
+    layer.forward = forward
 
 
 @cache

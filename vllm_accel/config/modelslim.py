@@ -26,7 +26,6 @@ _UNSUPPORTED_KEYS = (
     "fa_quant_type",
     "indexer_quant_type",
     "reduce_quant_type",
-    "is_rot_used",
 )
 # The older writer stores a smoothed norm as NORM.module, beside the original. Layers that it left
 # in 16 bits keep their original weights, and so need the original norm. Later releases, which

@@ -25,24 +25,40 @@ SHAPE = families.SHAPE | {
 }
 V3 = {"q_lora_rank": WIDTH, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5}
 V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "topk_group": 1}
+GLM = V3 | {"n_group": 1, "num_nextn_predict_layers": 1, "qk_nope_head_dim": 192, "v_head_dim": 256}
+GLM["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0}
+# Far fewer keys than the prompts have. With few heads, many keys would tie at a score of zero.
+INDEX = {"index_topk": 16, "index_n_heads": 32}
+# These run in float16. There vLLM divides by this factor, but leaves an MTP layer's residual out.
+INDEX["routed_scaling_factor"] = 1.0
 # The settings in which the published models differ. V2 is the Lite one.
 FAMILIES = {
     "deepseek_v2": {"q_lora_rank": None, "first_k_dense_replace": 1, "n_shared_experts": 2}
     | {"topk_method": "greedy", "n_group": 1, "topk_group": 1, "norm_topk_prob": False},
     "deepseek_v3": V3 | {"n_group": 2, "num_nextn_predict_layers": 1},
     "kimi_k2": V3 | {"n_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0},
+    "glm4_moe_lite": GLM
+    | {"num_attention_heads": 3, "num_key_value_heads": 3, "mlp_layer_types": ["sparse"] * 2},
+    "deepseek_v32": V3 | INDEX | {"n_group": 2, "num_nextn_predict_layers": 1},
+    # The second layer has no indexer, and takes the first one's choice.
+    "glm_moe_dsa": GLM
+    | INDEX
+    | {"indexer_rope_interleave": True, "index_topk_pattern": "FS"}
+    | {"index_share_for_mtp_iteration": True},
 }
 
 
 @torch.no_grad()
 def _focus(attention):
     """The first head prefers its own token, so that the last length always matters."""
-    projection = attention.q_proj or attention.q_b_proj
-    if attention.q_proj is None:
+    projection = getattr(attention, "q_proj", None)
+    if projection is None:
+        projection = attention.q_b_proj
         attention.q_a_proj.weight.copy_(torch.eye(WIDTH))
         projection.weight *= SCORE_SPREAD
     projection.weight *= 0.7  # YaRN raises the scale
-    projection.weight[128:192] += 0.8 * attention.kv_a_proj_with_mqa.weight[512:]
+    rotary = slice(attention.qk_nope_head_dim, attention.qk_head_dim)
+    projection.weight[rotary] += 0.8 * attention.kv_a_proj_with_mqa.weight[512:]
 
 
 class RandomEagle(drafters.Drafter):
@@ -60,12 +76,34 @@ class RandomEagle(drafters.Drafter):
     step, export = drafters.Eagle.step, drafters.LlamaDrafter.export
 
 
+class SparseMTP(families.GlmMTP):
+    """Transformers' indexer takes no mask but a causal one, so each round is run by itself."""
+
+    def run_body(self, inputs, positions, mask):
+        return self.body(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
+
+    def draft_logits(self, tokens, hidden_states, rounds):
+        logits = []
+        for round_ in rounds:
+            ids, hidden = tokens[1 : round_.known], hidden_states[-1][: round_.known - 1]
+            logits.append([])
+            for draft in round_.drafts:
+                embeds = self.embed(torch.tensor(ids))
+                scores, outputs = self.step(embeds, hidden, torch.arange(len(ids)), None)
+                logits[-1].append(scores[-1])
+                ids, hidden = [*ids, draft], torch.cat([hidden, outputs[-1:]])
+        return logits
+
+
 class LatentModels(families.FamilyModels):
+    changes = {}  # to the family's settings
+
     def __init__(self, recipe, samples_drafts=False):
         torch.manual_seed(0)
         self.recipe, self.samples_drafts, self._sees = recipe, samples_drafts, False
         kind = recipe.family.replace("kimi_k2", "deepseek_v3")
-        config = transformers.AutoConfig.for_model(kind, **SHAPE | FAMILIES[recipe.family])
+        settings = SHAPE | FAMILIES[recipe.family] | self.changes
+        config = transformers.AutoConfig.for_model(kind, **settings)
         self.target = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         families._fill(self.target.eval())
         for name, bias in self.target.named_buffers():
@@ -75,7 +113,8 @@ class LatentModels(families.FamilyModels):
             _focus(layer.self_attn)
         families._keep_routers_from_ties(self.target)
         round_weights(self.target)
-        drafter = {"mtp": families.GlmMTP, "eagle": RandomEagle}.get(recipe.drafter)
+        mtp = SparseMTP if "index_topk" in settings else families.GlmMTP
+        drafter = {"mtp": mtp, "eagle": RandomEagle}.get(recipe.drafter)
         self.drafter = drafter and round_weights(drafter(self.target))
 
     def save(self, folder):

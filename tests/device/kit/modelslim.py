@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     types: dict  # the first pattern that a layer's name has in it decides
     shifted: bool = False  # smoothing gave the norms a bias
     rotated: bool = False
+    rotated_for_mtp: bool = False
     float16: bool = False
     file_suffix: str = ""  # set by the older writer, which also stores smoothed norms twice
 
@@ -108,15 +109,26 @@ def _rotate(weights):
     return rotation
 
 
+def _rotate_for_mtp(weights):
+    """The MTP layer, whose `hnorm` has weights of 1, computes what it did only behind `rot`."""
+    (projection,) = (weight for name, weight in weights.items() if "eh_proj" in name)
+    width = len(projection)
+    weights["rot.weight"] = torch.eye(width, dtype=projection.dtype)[torch.randperm(width)]
+    projection[:, width:] = projection[:, width:] @ weights["rot.weight"].T
+
+
 def convert(folder, plan):
     """Replace the 16-bit checkpoint in `folder`."""
     weights = load_file(folder / "model.safetensors")
     stacked = {n: w for n, w in weights.items() if w.dim() == 3 and plan.type_of(n)}
     weights = {n: w for n, w in weights.items() if n not in stacked} | experts.one_by_one(stacked)
     rotation = _rotate(weights) if plan.rotated else None
+    if plan.rotated_for_mtp:
+        _rotate_for_mtp(weights)
     if plan.shifted:
         _shift_norms(weights)
     tensors, description = quantise(weights, plan)
+    description["is_rot_used"] = plan.rotated_for_mtp
     if plan.file_suffix:
         _store_norms_twice(tensors, description)
     if plan.rotated:

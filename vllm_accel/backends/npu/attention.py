@@ -144,7 +144,7 @@ class NpuAttentionImpl(AttentionImpl[NpuMetadata]):
         if not plain or attn_type != AttentionType.DECODER:
             raise AccelError(
                 "The NPU has only causal attention, without ALiBi, sinks or a soft cap. "
-                "Serve this model on another device."
+                "Try vllm-ascend for this model."
             )
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads

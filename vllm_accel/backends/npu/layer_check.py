@@ -28,7 +28,7 @@ def check_layers(model: nn.Module) -> None:
     if first_layers:
         found = ", ".join(f"{need} in {name}" for need, name in first_layers.items())
         raise AccelError(
-            f"The NPU does not support these layers ({found}). Serve this model on another device."
+            f"The NPU does not support these layers ({found}). Try vllm-ascend for this model."
         )
 
 

@@ -8,6 +8,7 @@ from vllm_accel.backends.npu.layer_check import check_layers
 from vllm_accel.backends.npu.modelslim.config import ModelSlimConfig
 from vllm_accel.backends.npu.modelslim.model import adapt_layers
 from vllm_accel.backends.npu.modelslim.rotation import load_unrotated
+from vllm_accel.compat import npu as npu_compat
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 def prepare_model(model: nn.Module, config: "VllmConfig", own_config: "ModelConfig") -> None:
     check_layers(model)
+    for layer in model.modules():
+        if type(layer).__name__ == "Glm4MoeLiteMultiTokenPredictorLayer":
+            npu_compat.zero_first_embedding_in_graphs(layer)
     if not isinstance(checkpoint := config.quant_config, ModelSlimConfig):
         return
     if own_config.quantization == checkpoint.get_name():  # the target, or its MTP drafter

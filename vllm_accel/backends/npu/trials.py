@@ -1,20 +1,25 @@
-"""Tries, as a worker starts, the forms of attention that no public engine runs on a chip.
+"""As a worker starts, tries the forms of attention that are not known to work in CANN.
 
 A fault in one of them would give wrong text and no error. `vllm-accel selftest` has more cases.
 """
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.math_utils import next_power_of_2
 
 from vllm_accel.backends.base import Lengths, TreeMask, current_backend
 from vllm_accel.backends.npu.attention import NpuAttentionImpl, NpuMetadata
 from vllm_accel.backends.npu.fused_attention import new_causal_mask
+from vllm_accel.backends.npu.latent.cache import LatentCache
+from vllm_accel.backends.npu.latent.indexer import write_index_keys
+from vllm_accel.backends.npu.latent.sparse import Requests, attend_to_chosen, choose_keys
 from vllm_accel.backends.npu.refusals import BLOCK_SIZE
+from vllm_accel.backends.npu.refusals.latent import INDEX_SIZE, LATENT_SIZE, ROTARY_SIZE, is_sparse
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.errors import AccelError
 
@@ -24,7 +29,16 @@ _BLOCKS = [2, 1]
 
 @torch.inference_mode()
 def check_attention(config: VllmConfig, device: torch.device) -> None:
-    if (model := config.model_config) is None or model.use_mla:
+    if (model := config.model_config) is None:
+        return
+    if is_sparse(model):
+        text, dtype = model.hf_text_config, cast(torch.dtype, model.dtype)
+        heads = next_power_of_2(model.get_num_attention_heads(config.parallel_config))
+        if not attends_sparsely(device, dtype, heads, text.index_n_heads, text.index_topk):
+            raise _wrong(
+                "over the keys that its indexer chooses", "Serve a model with full attention"
+            )
+    if model.use_mla:
         return
     has_trees = (
         SpeculationOptions.of(config).tree_nodes and config.compilation_config.cudagraph_mode
@@ -65,7 +79,7 @@ class _Request:
         self._key, self._value = rows
         # One head of each query prefers the first key, and the other the second last.
         self._query = self._key[[0, -2], 0].repeat(_QUERIES, 1, 1)
-        cache = torch.zeros(2, 3, BLOCK_SIZE, size, dtype=dtype, device=device).transpose(0, 1)
+        cache = torch.zeros(2, 3, BLOCK_SIZE, size, dtype=rows.dtype, device=device).transpose(0, 1)
         self._layer: Any = SimpleNamespace(
             impl=NpuAttentionImpl(_HEADS, size, size**-0.5, num_kv_heads=1),
             kv_cache=cache.contiguous() if self._model.is_hybrid else cache,
@@ -116,6 +130,54 @@ class _Request:
         visible = _causal()
         visible[-1, -3:-1] = False
         return _agrees(output, self._query, self._key, self._value, visible)
+
+
+def attends_sparsely(
+    device: torch.device, dtype: torch.dtype, heads: int, index_heads: int, count: int
+) -> bool:
+    """Two queries with fewer keys than `count`, and two with more, in blocks of reversed order."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(dtype)
+
+    blocks = count // BLOCK_SIZE + 2
+    seen = [1, 2, blocks * BLOCK_SIZE - 1, blocks * BLOCK_SIZE]  # keys, by each query
+    latents, rotary_keys, index_keys = (
+        normal(seen[-1], 1, size) for size in (LATENT_SIZE, ROTARY_SIZE, INDEX_SIZE)
+    )
+    query = 3 * normal(4, heads, LATENT_SIZE + ROTARY_SIZE)
+    index_query, weights = normal(4, index_heads, INDEX_SIZE), normal(4, index_heads)
+    table = _ints([list(reversed(range(blocks)))] * 2)
+    slots = (table[0, :, None] * BLOCK_SIZE + _ints(list(range(BLOCK_SIZE)))).flatten().long()
+    requests = Requests(_ints([2, 4]).to(device), _ints(seen[1::2]).to(device), table.to(device))
+
+    def paged(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (blocks, BLOCK_SIZE)).flip(0).to(device)
+
+    index_cache = torch.zeros_like(paged(index_keys))
+    write_index_keys(index_cache, index_keys.to(device), slots.to(device))
+    chosen = choose_keys(index_query.to(device), weights.to(device), index_cache, requests, count)
+    output = attend_to_chosen(
+        query[..., :LATENT_SIZE].contiguous().to(device),
+        query[..., LATENT_SIZE:].contiguous().to(device),
+        chosen,
+        LatentCache(paged(latents), paged(rotary_keys)),
+        requests,
+        scale=query.shape[2] ** -0.5,
+    )
+
+    products = index_query.float() @ index_keys[:, 0].float().T
+    scores = (weights[..., None].float() * products.relu()).sum(1)
+    visible = torch.zeros_like(scores, dtype=torch.bool)
+    for row, keys in enumerate(seen):
+        best, given = scores[row, :keys].topk(min(count, keys)).values, chosen[row, 0].tolist()
+        given = [position for position in set(given) if 0 <= position < keys]
+        # Rounding may decide between keys that nearly tie.
+        if len(given) != len(best) or scores[row, given].min() < best[-1] - 0.05 * scores.std():
+            return False
+        visible[row, given] = True
+    return _agrees(output, query, torch.cat([latents, rotary_keys], 2), latents, visible)
 
 
 def _ints(values: list[int] | list[list[int]]) -> Tensor:

@@ -32,16 +32,24 @@ _LONG = {
 class LatentLayer(PagedLayer):
     """A query's heads end in their rotary part. Outputs are padded to the same size."""
 
-    def __init__(self, heads: int = 2, dtype: torch.dtype = torch.bfloat16) -> None:
-        super().__init__(HEAD_SIZE + ROTARY_SIZE, dtype=dtype, heads=heads, kv_heads=1)
+    def __init__(
+        self,
+        heads: int = 2,
+        dtype: torch.dtype = torch.bfloat16,
+        key_size: int = HEAD_SIZE,
+        value_size: int = HEAD_SIZE,
+    ) -> None:
+        super().__init__(key_size + ROTARY_SIZE, dtype=dtype, heads=heads, kv_heads=1)
+        self.sizes = [key_size, value_size]
         rows = self.cache_cpu.shape[1:3]
         self.latents, self.rotary_keys = (self.random(*rows, n) for n in (LATENT_SIZE, ROTARY_SIZE))
-        memory = torch.cat([self.latents.flatten(), self.rotary_keys.flatten()])
-        self.cache = memory.to("npu").view(*rows, -1)
-        self.weight = self.random(heads * 2 * HEAD_SIZE, LATENT_SIZE) * LATENT_SIZE**-0.5
+        self.latent_cache = LatentCache(
+            self.latents[:, :, None].to("npu"), self.rotary_keys[:, :, None].to("npu")
+        )
+        self.weight = self.random(heads * sum(self.sizes), LATENT_SIZE) * LATENT_SIZE**-0.5
         expand = ColumnParallelLinear(LATENT_SIZE, len(self.weight), bias=False, disable_tp=True)
         expand.weight.data = self.weight.to("npu")
-        self.latent = LatentAttentionImpl(heads, _SCALE, expand)
+        self.latent = LatentAttentionImpl(heads, _SCALE, expand, key_size, value_size)
         self.latent.process_weights_after_loading(dtype)
 
     def queries(self, num_tokens: int) -> Tensor:
@@ -52,10 +60,10 @@ class LatentLayer(PagedLayer):
 
     def attend(self, query: Tensor, metadata: NpuMetadata, output: Tensor | None = None) -> Tensor:
         assert isinstance(metadata, LatentMetadata)
-        plain, rotary = query.split([HEAD_SIZE, ROTARY_SIZE], dim=2)
-        output = plain.new_full(plain.shape, torch.nan)
-        self.latent.attend(plain, rotary.contiguous(), self.cache, metadata, output)
-        return functional.pad(output, (0, ROTARY_SIZE))
+        plain, rotary = query.split([self.sizes[0], ROTARY_SIZE], dim=2)
+        output = plain.new_full((len(plain), self.heads, self.sizes[1]), torch.nan)
+        self.latent.attend(plain, rotary.contiguous(), self.latent_cache, metadata, output)
+        return functional.pad(output, (0, self.head_size - self.sizes[1]))
 
     def expected(self, query: Tensor, query_lens: list[int], seq_lens: list[int]) -> Tensor:
         outputs = []
@@ -65,14 +73,14 @@ class LatentLayer(PagedLayer):
                 for part in (self.latents, self.rotary_keys)
             )
             expanded = (latents @ self.weight.float().T).view(seq_len, self.heads, -1)
-            keys, values = expanded.transpose(0, 1).chunk(2, dim=2)
+            keys, values = expanded.transpose(0, 1).split(self.sizes, dim=2)
             keys = torch.cat([keys, rotary_keys.expand(self.heads, -1, -1)], dim=2)
             visible = torch.arange(seq_len - len(q), seq_len)[:, None] >= torch.arange(seq_len)
             attended = functional.scaled_dot_product_attention(
                 q.float().transpose(0, 1), keys, values, visible, scale=_SCALE
             )
             outputs.append(attended.transpose(0, 1))
-        return functional.pad(torch.cat(outputs), (0, ROTARY_SIZE))
+        return functional.pad(torch.cat(outputs), (0, self.head_size - self.sizes[1]))
 
     def check(
         self, output: Tensor, query: Tensor, query_lens: list[int], seq_lens: list[int]
@@ -111,7 +119,10 @@ def rotary_and_cache_writes(device: torch.device) -> None:
         expected[slots[slots >= 0]] = new[slots >= 0]
         with case(dtype):
             cos, sin = cos_sin_at(table, positions.to(device), dtype)
-            cache = LatentCache.of(expected.new_zeros(3, BLOCK, rows.shape[1]).to(device, dtype))
+            cache = LatentCache(
+                latents=torch.zeros(3, BLOCK, 1, LATENT_SIZE, dtype=dtype, device=device),
+                rotary_keys=torch.zeros(3, BLOCK, 1, ROTARY_SIZE, dtype=dtype, device=device),
+            )
             cache.write(rows.to(device), weight.to(device), 0.5, cos, sin, slots.to(device))
             expect_close(torch.cat(cache.read(torch.arange(3 * BLOCK).to(device)), 1), expected)
             rotated = torch_npu.npu_interleave_rope(query.to(device), cos, sin)
@@ -128,6 +139,11 @@ def decode(device: torch.device) -> None:
 def prefill(device: torch.device) -> None:
     for dtype in DTYPES:
         _check_batches(LatentLayer(dtype=dtype), _LONG)
+
+
+@check("GLM-4.7-Flash, whose heads are padded and whose prompts are cut into short queries")
+def other_sizes(device: torch.device) -> None:
+    _check_batches(LatentLayer(heads=5, key_size=192, value_size=256), _SHORT | _LONG)
 
 
 @check(f"long prompts of {_MODELS}, whose context is read in parts")

@@ -17,6 +17,7 @@ from vllm_accel.simulator.operators import (
     layers,
     quantised,
     recurrent,
+    sparse,
 )
 
 # The CPU kernel, its check and, where torch_npu's will not do, its meta kernel.
@@ -30,12 +31,14 @@ _REFERENCES: dict[str, tuple[Callable[..., Any], ...]] = {
     "npu_moe_init_routing_v2": (experts.init_routing, experts.check_init_routing),
     "npu_moe_token_unpermute": (experts.unpermute, experts.check_unpermute),
     "npu_interleave_rope": (latent.interleave_rope, latent.check_interleave_rope),
+    "npu_lightning_indexer": (sparse.indexer, sparse.check_indexer, sparse.indexer_meta),
     "npu_mrope": (layers.mrope, layers.check_mrope),
     "npu_quantize": (quantised.quantize, quantised.check_quantize),
     "npu_recurrent_gated_delta_rule": (recurrent.delta_rule, recurrent.check_delta_rule),
     "npu_rms_norm": (layers.rms_norm, layers.check_rms_norm),
     "npu_rotary_mul": (layers.rotary_mul, layers.check_rotary_mul),
     "npu_scatter_pa_kv_cache": (cache.scatter, cache.check_scatter),
+    "npu_sparse_flash_attention": (sparse.attention, sparse.check_attention, sparse.attention_meta),
     "npu_swiglu": (layers.swiglu, layers.check_swiglu),
     "npu_transpose_batchmatmul": (latent.transpose_batchmatmul, latent.check_transpose_batchmatmul),
     "npu_weight_quant_batchmatmul": (quantised.matmul, quantised.check_matmul),

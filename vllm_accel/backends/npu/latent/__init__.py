@@ -4,4 +4,6 @@ The cache holds one compressed row for each token, and the two paths differ in w
 
 - `decode` multiplies the queries up to the latent size, and reads the paged cache as it is.
 - `prefill` multiplies the cached rows up to keys and values, which costs less for long queries.
+
+`sparse` takes the first way for every query, over the keys that `indexer` chooses.
 """

@@ -1,22 +1,17 @@
 """vLLM's attention backend for latent attention on the NPU."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
-from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
-from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionLayer,
-    MLAAttentionImpl,
-    MultipleOf,
-)
-from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder, MultipleOf
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_accel.backends.npu.attention import NpuMetadata, NpuMetadataBuilder
@@ -25,6 +20,7 @@ from vllm_accel.backends.npu.latent.cache import LatentCache
 from vllm_accel.backends.npu.latent.decode import LatentCall
 from vllm_accel.backends.npu.latent.passes import Pass, plan_passes
 from vllm_accel.backends.npu.latent.prefill import attend_expanded
+from vllm_accel.backends.npu.latent.projections import ProjectingImpl
 from vllm_accel.backends.npu.refusals import BLOCK_SIZE
 from vllm_accel.backends.npu.refusals.latent import (
     HEAD_SIZE,
@@ -32,7 +28,7 @@ from vllm_accel.backends.npu.refusals.latent import (
     MAX_DECODE_TOKENS,
     ROTARY_SIZE,
 )
-from vllm_accel.errors import AccelError
+from vllm_accel.backends.npu.refusals.settings import MAX_NUM_SEQS
 
 # Keys times heads in one pass over a prompt. With their copies, those take 288 MiB.
 MAX_EXPANDED_ROWS = 1 << 18
@@ -56,6 +52,30 @@ class LatentMetadata(NpuMetadata):
             self._passes[max_keys] = [(step, self._slots(step)) for step in steps]
         return self._passes[max_keys]
 
+    def cut_short(self) -> Iterator[tuple[slice, "LatentMetadata"]]:
+        """The other queries as batches of short ones, each with its tokens."""
+        first = sum(self.decode_lens)
+        for batch in self._short_batches:
+            yield slice(first, first := first + sum(batch.query_lens)), batch
+
+    @cached_property
+    def _short_batches(self) -> list["LatentMetadata"]:
+        pieces = []  # the row of the batch, the query length and the sequence length
+        for row in range(len(self.decode_lens), len(self.query_lens)):
+            end = self.seq_lens[row]
+            for start in range(end - self.query_lens[row], end, MAX_DECODE_TOKENS):
+                stop = min(start + MAX_DECODE_TOKENS, end)
+                pieces.append((row, stop - start, stop))
+        batches = []
+        for part in torch.tensor(pieces, device="cpu").split(MAX_NUM_SEQS):
+            rows, query_lens, seq_lens = part.T
+            table = self.block_table.index_select(
+                0, async_tensor_h2d(rows.tolist(), self.mask.device)
+            )
+            starts = torch.nn.functional.pad(query_lens.cumsum(0), (1, 0))
+            batches.append(LatentMetadata(starts, seq_lens, table, self.mask, self.model_config))
+        return batches
+
     def _slots(self, step: Pass) -> Tensor:
         table = self.block_table
         located = step.locate_keys(table.shape[1], BLOCK_SIZE)
@@ -68,90 +88,73 @@ class LatentMetadataBuilder(NpuMetadataBuilder):
     metadata_class = LatentMetadata
 
 
-class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
-    def __init__(
-        self, num_heads: int, scale: float, kv_b_proj: ColumnParallelLinear, **_: object
-    ) -> None:
-        """The other arguments have the only values that the refusals let through."""
-        self.num_heads, self.scale, self.kv_b_proj = num_heads, scale, kv_b_proj
-        self.max_keys = MAX_EXPANDED_ROWS // num_heads
-        # Contiguous copies of the two halves of `kv_b_proj`. vLLM's are strided views.
-        self._query_up: Tensor | None = None  # [num_heads, HEAD_SIZE, LATENT_SIZE]
-        self._value_up: Tensor | None = None  # [num_heads, LATENT_SIZE, HEAD_SIZE]
-
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        input_scale = getattr(self.kv_b_proj, "input_scale", None)
-        if input_scale is not None and input_scale.numel():
-            # vLLM recovers a quantised weight by multiplying an identity matrix with it.
-            raise AccelError(
-                "Latent attention takes the weight of kv_b_proj apart, which a static input scale "
-                "would spoil. Use a checkpoint that leaves that layer unquantised or dynamic."
-            )
-        sizes = (LATENT_SIZE, self.num_heads, HEAD_SIZE, HEAD_SIZE)
-        keys, values = split_kv_b_proj(self.kv_b_proj, act_dtype, *sizes)
-        query_up, value_up = keys.detach().permute(1, 2, 0), values.detach().transpose(0, 1)
-        if self._query_up is None or self._value_up is None:
-            self._query_up, self._value_up = query_up.contiguous(), value_up.contiguous()
-        else:  # Graphs hold the addresses.
-            self._query_up.copy_(query_up)
-            self._value_up.copy_(value_up)
+class LatentAttentionImpl(ProjectingImpl):
+    @cached_property
+    def max_keys(self) -> int:
+        return MAX_EXPANDED_ROWS // self.num_heads
 
     def attend(
         self,
-        query: Tensor,  # [T, num_heads, HEAD_SIZE]
+        query: Tensor,  # [T, num_heads, key_size]
         rotary_query: Tensor,  # [T, num_heads, ROTARY_SIZE], contiguous
-        kv_cache: Tensor,
+        cache: LatentCache | None,  # None in the profiling run, as is `metadata`
         metadata: LatentMetadata | None,
-        output: Tensor,  # [T, num_heads, HEAD_SIZE]
+        output: Tensor,  # [T, num_heads, value_size]
     ) -> None:
-        if metadata is None:  # The profiling run, which must see the memory of the largest pass.
-            query.new_empty(max(self.max_keys, len(query)), self.num_heads, _EXPANDED_WIDTH)
+        # The operator takes a separate rotary part beside no other expanded sizes.
+        expands = self.key_size == self.value_size == HEAD_SIZE
+        if metadata is None or cache is None:
+            if expands:  # The profiling run must see the memory of the largest pass.
+                query.new_empty(max(self.max_keys, len(query)), self.num_heads, _EXPANDED_WIDTH)
+            else:
+                self.reserve_latents(query)
             output.zero_()
             return
         decoded, real = sum(metadata.decode_lens), sum(metadata.query_lens)
         if decoded:
-            queries = query[:decoded], rotary_query[:decoded]
-            output[:decoded] = self.forward_mqa(queries, kv_cache, metadata)[0]
-        if real > decoded:
+            output[:decoded] = self._decode(
+                query[:decoded], rotary_query[:decoded], cache, metadata
+            )
+        if real > decoded and expands:
             attend_expanded(
                 query,
                 rotary_query,
                 output,
-                LatentCache.of(kv_cache),
+                cache,
                 metadata.passes(self.max_keys),
                 lambda latents: self.kv_b_proj(latents)[0],
                 metadata.mask,
                 self.scale,
             )
+        elif real > decoded:
+            for tokens, batch in metadata.cut_short():
+                output[tokens] = self._decode(query[tokens], rotary_query[tokens], cache, batch)
         if real < len(output):
             # Later layers route and quantise pad rows too, which a NaN would upset.
             output[real:].zero_()
 
-    def forward_mqa(
-        self,
-        q: Tensor | tuple[Tensor, Tensor],
-        kv_c_and_k_pe_cache: Tensor,
-        attn_metadata: LatentMetadata,
-        layer: AttentionLayer | None = None,
-    ) -> tuple[Tensor, None]:
-        """The short queries. Unlike vLLM's backends, this also projects them up and down."""
-        query, rotary_query = q
-        assert self._query_up is not None, "the weights have not been loaded"
-        query = torch.bmm(query.transpose(0, 1), self._query_up).transpose(0, 1).contiguous()
-        latents = query.new_empty(self.num_heads, len(query), LATENT_SIZE)
-        query_lens = attn_metadata.decode_lens
+    def _decode(
+        self, query: Tensor, rotary_query: Tensor, cache: LatentCache, metadata: LatentMetadata
+    ) -> Tensor:
+        """The short queries."""
+        query, rotary_query = self.to_latent(query, rotary_query)
+        latents = query.new_empty(self.padded_heads, len(query), LATENT_SIZE)
+        query_lens = metadata.decode_lens
         call = LatentCall(
             query,
             rotary_query,
             latents,
-            LatentCache.of(kv_c_and_k_pe_cache),
-            attn_metadata.block_table,
-            attn_metadata.mask,
+            cache,
+            metadata.block_table,
+            metadata.mask,
             self.scale,
             query_lens,
         )
-        run_or_capture(call, attn_metadata.draft_step, attn_metadata.seq_lens[: len(query_lens)])
-        return torch_npu.npu_transpose_batchmatmul(latents, self._value_up, perm_y=(1, 0, 2)), None
+        run_or_capture(call, metadata.draft_step, metadata.seq_lens[: len(query_lens)])
+        values: Tensor = torch_npu.npu_transpose_batchmatmul(
+            latents[: self.num_heads], self.value_up, perm_y=(1, 0, 2)
+        )
+        return values
 
 
 class LatentAttentionBackend(AttentionBackend):
@@ -164,11 +167,11 @@ class LatentAttentionBackend(AttentionBackend):
         return True
 
     @staticmethod
-    def get_impl_cls() -> type[LatentAttentionImpl]:
+    def get_impl_cls() -> type[ProjectingImpl]:
         return LatentAttentionImpl
 
     @staticmethod
-    def get_builder_cls() -> type[LatentMetadataBuilder]:
+    def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
         return LatentMetadataBuilder
 
     @staticmethod
@@ -182,8 +185,14 @@ class LatentAttentionBackend(AttentionBackend):
         return [LATENT_SIZE + ROTARY_SIZE]
 
     @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """The layer's own cache holds only the latents. Its rotary keys are `PagedRows`."""
+        is_whole_row = spec.head_size == LATENT_SIZE + ROTARY_SIZE
+        return replace(spec, head_size=LATENT_SIZE) if is_whole_row else spec
+
+    @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Each layer must own one run of memory, which `LatentCache` divides."""
+        """Each layer must own one run of memory."""
         return (KVCacheLayout.LBHNC,)
 
 

@@ -2,29 +2,52 @@
 
 from typing import NamedTuple
 
+import torch
 import torch_npu
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
-from vllm_accel.backends.npu.refusals.latent import LATENT_SIZE, ROTARY_SIZE
+
+class PagedRows(nn.Module, AttentionLayerBase):
+    """A further cache of an attention layer, with one row for each token.
+
+    The operators need each kind of row in a tensor of its own. To vLLM each is a layer, so
+    whatever copies a block, as a connector does, finds all of its bytes. Layers of full attention
+    form one cache group, and so these have their attention's block table and slots.
+    """
+
+    def __init__(self, name: str, width: int, backend: type[AttentionBackend]) -> None:
+        super().__init__()
+        self._width, self._backend, self._dtype = width, backend, torch.get_default_dtype()
+        self.kv_cache = torch.tensor([])
+        get_current_vllm_config().compilation_config.static_forward_context[name] = self
+
+    @property
+    def rows(self) -> Tensor:
+        """[num_blocks, block_size, 1, width]."""
+        return self.kv_cache.squeeze(1).unsqueeze(2)
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return self._backend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        spec = MLAAttentionSpec(
+            block_size=vllm_config.cache_config.block_size,
+            num_kv_heads=1,
+            max_tp_shards=1,
+            head_size=self._width,
+            dtype=self._dtype,
+        )
+        return FullAttentionManager.layer_config(spec)
 
 
 class LatentCache(NamedTuple):
-    """The operators need the two parts of vLLM's rows as two contiguous tensors.
-
-    So the layer's memory holds all latents, and then all rotary keys. A block is then no longer
-    one page of vLLM's, which matters only where pages are shared or copied: with several cache
-    groups. Those are refused.
-    """
-
     latents: Tensor  # [num_blocks, block_size, 1, LATENT_SIZE]
     rotary_keys: Tensor  # [num_blocks, block_size, 1, ROTARY_SIZE]
-
-    @classmethod
-    def of(cls, kv_cache: Tensor) -> "LatentCache":
-        """`kv_cache` is [num_blocks, block_size, LATENT_SIZE + ROTARY_SIZE]."""
-        blocks, size, _ = kv_cache.shape
-        parts = kv_cache.view(-1).split([blocks * size * LATENT_SIZE, blocks * size * ROTARY_SIZE])
-        return cls(*(part.view(blocks, size, 1, -1) for part in parts))
 
     def write(
         self,

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 
 from vllm_accel.backends.npu.modelslim.config import ModelSlimConfig
 from vllm_accel.backends.npu.modelslim.linear import ModelSlimStaticMethod
+from vllm_accel.backends.npu.modelslim.rotation import take_mtp_rotation
 from vllm_accel.config.modelslim import SMOOTHED
 from vllm_accel.errors import AccelError
 
@@ -36,9 +37,10 @@ _ONLY_READERS = {
 def adapt_layers(model: Any, config: "VllmConfig") -> None:
     checkpoint = config.quant_config
     assert isinstance(checkpoint, ModelSlimConfig)
-    if norms := checkpoint.description.smoothed_norms:
-        load = model.load_weights
-        model.load_weights = lambda weights: load(choose_norms(weights, norms))
+    load, norms = model.load_weights, checkpoint.description.smoothed_norms
+    model.load_weights = lambda weights: load(
+        take_mtp_rotation(model, choose_norms(weights, norms))
+    )
     # By kind, since a norm does not know its name in the checkpoint. A spare bias stays zero.
     biased_kinds = {name.rpartition(".")[2] for name in checkpoint.description.biased}
     # LoRA reads a layer's input too, and in float16 the fused operator takes other types.

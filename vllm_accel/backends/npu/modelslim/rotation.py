@@ -1,4 +1,4 @@
-"""Fits an EAGLE-3 drafter, trained on the original model, to a target that QuaRot has rotated.
+"""Fits a drafter, trained on the original model, to a target that QuaRot has rotated.
 
 The target's hidden states and embeddings are the original's times an orthogonal matrix.
 """
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from vllm_accel.config.weights import read_weights
 from vllm_accel.errors import AccelError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def load_unrotated(drafter: Any, target: "ModelConfig", rotation_file: str) -> None:
-    """Have `drafter.load_weights` undo the rotation in what the drafter takes from the target."""
+    """Have an EAGLE-3's `load_weights` undo the rotation in what it takes from the target."""
     file = Path(target.model) / rotation_file
     try:
         rotation = load_file(file)["global_rotation"].float()  # [hidden, hidden]
@@ -42,6 +42,20 @@ def load_unrotated(drafter: Any, target: "ModelConfig", rotation_file: str) -> N
 
     load = drafter.load_weights
     drafter.load_weights = lambda weights: load(unrotated(weights))
+
+
+def take_mtp_rotation(
+    model: nn.Module, weights: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """A rotated GLM-5 has `rot.weight`, which its MTP layer applies to the hidden states."""
+    for name, weight in weights:
+        if name != "rot.weight":
+            yield name, weight
+            continue
+        for own_name, norm in model.named_modules():
+            if own_name.endswith(".hnorm"):  # the target has none
+                norm.register_buffer("rot", weight.to(norm.weight), persistent=False)
+                norm.register_forward_pre_hook(lambda norm, inputs: inputs[0] @ norm.rot.T)
 
 
 def _embeddings(target: "ModelConfig") -> Tensor:

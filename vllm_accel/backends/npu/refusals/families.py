@@ -10,10 +10,13 @@ if TYPE_CHECKING:
 
 TESTED = (
     "DeepseekV2ForCausalLM",
+    "DeepseekV32ForCausalLM",
     "DeepseekV3ForCausalLM",
     "Gemma3ForCausalLM",
     "Glm4ForCausalLM",
     "Glm4MoeForCausalLM",
+    "Glm4MoeLiteForCausalLM",
+    "GlmMoeDsaForCausalLM",
     "LlamaForCausalLM",
     "MiMoForCausalLM",
     "MiniMaxM2ForCausalLM",
@@ -22,6 +25,7 @@ TESTED = (
     "Qwen2ForCausalLM",
     "Qwen2_5_VLForConditionalGeneration",
     "Qwen3ForCausalLM",
+    "Qwen3ForSequenceClassification",
     "Qwen3MoeForCausalLM",
     "Qwen3NextForCausalLM",
     "Qwen3VLForConditionalGeneration",
@@ -34,9 +38,11 @@ TESTED = (
 TESTED_DRAFTERS = (
     "DFlashDraftModel",
     "DeepSeekMTPModel",
+    "DeepseekV32MTPModel",
     "Eagle3LlamaForCausalLM",
     "Eagle3Qwen3ForCausalLM",
     "EagleLlamaForCausalLM",
+    "Glm4MoeLiteMTPModel",
     "Glm4MoeMTPModel",
     "LlamaForCausalLMEagle3",
     "MiMoMTPModel",
@@ -54,6 +60,6 @@ def warn_of_untested(config: "VllmConfig") -> None:
             logger.warning_once(
                 "vllm_accel: %s is untested on the NPU. Its configuration needs nothing that the "
                 "NPU lacks, and its layers are checked before weights load. Compare its replies "
-                "with another device's before you rely on it.",
+                "with vllm-ascend's before you rely on it.",
                 model.architecture,
             )

@@ -7,27 +7,39 @@ from vllm_accel.backends.npu.refusals.base import DROP, Refusal, in_models, join
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-LATENT_SIZE, ROTARY_SIZE, HEAD_SIZE = 512, 64, 128
+LATENT_SIZE, ROTARY_SIZE, HEAD_SIZE, INDEX_SIZE = 512, 64, 128, 128
+SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
+# The values that each key of `config.json` may have.
 _SIZES = {
-    "kv_lora_rank": LATENT_SIZE,
-    "qk_rope_head_dim": ROTARY_SIZE,
-    "qk_nope_head_dim": HEAD_SIZE,
-    "v_head_dim": HEAD_SIZE,
+    "kv_lora_rank": [LATENT_SIZE],
+    "qk_rope_head_dim": [ROTARY_SIZE],
+    "qk_nope_head_dim": [HEAD_SIZE, 192],
+    "v_head_dim": [HEAD_SIZE, 256],
+    "num_attention_heads": range(1, 129),
 }
-_HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
+_INDEX_SIZES = {
+    "index_head_dim": [INDEX_SIZE],
+    "index_n_heads": range(1, 65),
+    "index_topk": range(1, 2049),
+}
 # The longest query that vllm-ascend gives the paged latent kernel.
 MAX_DECODE_TOKENS = 16
+
+
+def is_sparse(model: "ModelConfig") -> bool:
+    """Whether it has the one kind of sparse attention that the NPU serves."""
+    return model.architecture in SPARSE_MODELS
 
 
 def _other_shape(model: "ModelConfig") -> str:
     if not model.is_deepseek_mla:
         return ""
     text = model.hf_text_config
-    sizes = {key: getattr(text, key, None) for key in _SIZES}
+    allowed = _SIZES | _INDEX_SIZES if is_sparse(model) else _SIZES
+    sizes = {key: getattr(text, key, None) for key in allowed}
     return join(
         [
-            *(unless(size == _SIZES[key], f"{key} {size}") for key, size in sizes.items()),
-            unless(text.num_attention_heads in _HEAD_COUNTS, f"{text.num_attention_heads} heads"),
+            *(unless(size in allowed[key], f"{key} {size}") for key, size in sizes.items()),
             unless(getattr(text, "rope_interleave", True), "a rotary that is not interleaved"),
             unless(not getattr(text, "mla_use_nope", False), "no rotary"),
         ]
@@ -44,7 +56,7 @@ def _other_implementation(model: "ModelConfig") -> str:
 
 
 def _other_cache_groups(config: "VllmConfig") -> str:
-    """Groups share their pages, and `LatentCache` does not keep a block within one."""
+    """A layer's `PagedRows` need its block table, and so must be in its cache group."""
     models = models_of(config)
     if not any(model.is_deepseek_mla for model in models):
         return ""
@@ -63,7 +75,7 @@ REFUSALS = (
     Refusal(
         "latent attention of this shape",
         in_models(_other_shape),
-        "Serve a model with DeepSeek-V3's attention sizes and a power of two of heads, up to 128.",
+        "Serve a model with the attention sizes of DeepSeek-V3 or GLM-5, and up to 128 heads.",
     ),
     Refusal("latent attention by other code", in_models(_other_implementation), DROP),
     Refusal(

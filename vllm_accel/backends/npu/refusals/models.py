@@ -12,6 +12,7 @@ from vllm_accel.backends.npu.refusals.base import (
     speculative_keys,
     unless,
 )
+from vllm_accel.backends.npu.refusals.latent import is_sparse
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -24,17 +25,17 @@ _ATTENTION_KEYS = {
     "attn_logit_softcapping": "a soft cap",
     "attention_chunk_size": "chunked attention",
     "num_kv_shared_layers": "layers that share a KV cache",
-    "index_topk": "sparse attention",
 }
 
 
 def _other_attention(model: "ModelConfig") -> str:
     text = model.hf_text_config
     sparse = any("sparse" in kind for kind in getattr(text, "layer_types", None) or ())
+    sparse |= hasattr(text, "index_topk")
     return join(
         [
             *(getattr(text, key, None) and need for key, need in _ATTENTION_KEYS.items()),
-            sparse and "sparse attention",
+            sparse and not is_sparse(model) and "sparse attention other than DeepSeek-V3.2's",
             text.model_type == "gpt_oss" and "sinks",
             model.uses_alibi and "ALiBi",
             model.is_encoder_decoder and "cross-attention",
@@ -79,7 +80,7 @@ def _ignored_windows(model: "ModelConfig") -> str:
     )
 
 
-_ELSEWHERE = "Serve this model on another device."
+_ELSEWHERE = "Try vllm-ascend for this model."
 
 REFUSALS = (
     Refusal("recurrent layers other than Gated DeltaNet", in_models(_other_recurrence), _ELSEWHERE),
@@ -90,9 +91,13 @@ REFUSALS = (
         "Pass --language-model-only to serve its text model.",
     ),
     Refusal(
-        "pooling",
-        in_models(lambda m: m.runner_type == "pooling" and m.architectures[0]),
-        "Serve a model that generates text, without --runner pooling or --convert.",
+        "pooling with an encoder",
+        in_models(
+            lambda m: (
+                m.runner_type == "pooling" and m.attn_type == "encoder_only" and m.architecture
+            )
+        ),
+        "Serve a causal model, such as Qwen3-Embedding or Qwen3-Reranker.",
     ),
     Refusal(
         "quantisation",

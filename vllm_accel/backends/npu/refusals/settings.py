@@ -222,16 +222,6 @@ REFUSALS = (
         DROP,
     ),
     Refusal(
-        "connectors",
-        lambda c: flags(
-            kv_transfer_config=c.kv_transfer_config,
-            kv_offloading_size=c.cache_config.kv_offloading_size,
-            ec_transfer_config=c.ec_transfer_config,
-            weight_transfer_config=c.weight_transfer_config,
-        ),
-        DROP,
-    ),
-    Refusal(
         "weight offloading",
         lambda c: flags(
             cpu_offload_gb=c.offload_config.uva.cpu_offload_gb,
