@@ -38,6 +38,9 @@ signatures:
   vllm.model_executor.kernels.linear.base:LinearKernel.is_supported: cls, compute_capability=None
   vllm.model_executor.kernels.linear.base:LinearKernel.process_weights_after_loading: self,
     layer
+  vllm.model_executor.layers.attention_layer_base:AttentionLayerBase.get_attn_backend: self
+  vllm.model_executor.layers.attention_layer_base:AttentionLayerBase.get_kv_cache_config: self,
+    vllm_config
   vllm.model_executor.layers.fused_moe.fused_moe_method_base:FusedMoEMethodBase.__init__: self,
     moe
   vllm.model_executor.layers.fused_moe.fused_moe_method_base:FusedMoEMethodBase.apply: self,
@@ -78,6 +81,10 @@ signatures:
   vllm.model_executor.layers.mamba.ops.gather_initial_states:gather_initial_states: state, indices,
     has_initial_state, dtype=None
   vllm.model_executor.layers.mamba.ops.scatter_states:scatter_states: state, src, indices
+  vllm.model_executor.layers.mla:MultiHeadLatentAttentionWrapper.__init__: self, hidden_size,
+    num_heads, scale, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, q_lora_rank, kv_lora_rank,
+    mla_modules, cache_config=None, quant_config=None, prefix='', skip_topk=False, non_causal_multi_token_decode=False,
+    allow_short_prefill_indexer_scoring_skip=False, fuse_qkv_rmsnorm=False, shardq_eligible=False
   vllm.model_executor.layers.mla:MultiHeadLatentAttentionWrapper.forward: self, positions, hidden_states,
     llama_4_scaling=None, skip_o_proj=False
   vllm.model_executor.layers.quantization.base_config:QuantizationConfig.__init__: self
@@ -155,6 +162,7 @@ signatures:
   vllm.v1.attention.backend:AttentionBackend.get_supported_head_sizes: cls
   vllm.v1.attention.backend:AttentionBackend.get_supported_kernel_block_sizes: kv_cache_spec=None
   vllm.v1.attention.backend:AttentionBackend.is_mla: cls
+  vllm.v1.attention.backend:AttentionBackend.is_sparse: cls
   vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts: cls
   vllm.v1.attention.backend:AttentionBackend.supports_non_causal: cls
   vllm.v1.attention.backend:AttentionBackend.supports_sliding_window: cls
@@ -198,6 +206,8 @@ signatures:
   vllm.v1.executor.multiproc_executor:WorkerProc._execute_worker_rpc: self, rpc_request
   vllm.v1.kv_cache_interface:create_kv_cache_views: raw, spec, num_blocks, layout, kv_cache_tensor,
     kernel_block_size=None
+  vllm.v1.kv_offload.cpu.platforms.base:DeviceRuntime.create_copy_engine: self, *, device_to_cpu,
+    host_memory_is_pinned, page_sizes
   vllm.v1.outputs:AsyncModelRunnerOutput.get_kv_connector_output: self
   vllm.v1.outputs:AsyncModelRunnerOutput.get_output: self
   vllm.v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton: logits, k, p
