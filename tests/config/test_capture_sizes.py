@@ -1,30 +1,21 @@
 """Our capture plan reaches vLLM's configuration. Where it does not, nothing says so."""
 
-from copy import deepcopy
-
 import pytest
 
 from tests.config import posed_gpu
 from tests.config.checkpoints import LLAMA, write
 
 
-def configure(flags):
-    """This and its callers run in the process that poses as having a GPU."""
-    from vllm import AsyncEngineArgs
-    from vllm.usage.usage_lib import UsageContext
-
-    args = AsyncEngineArgs.from_cli_args(deepcopy(posed_gpu.parser.parse_args(flags)))
-    return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-
-
 def widest_mixed_graph(flags):
-    return max(configure(flags).compilation_config.prefill_cudagraph_capture_token_sizes or [0])
+    """This and the next run in the process that poses as having a GPU."""
+    graphs = posed_gpu.engine_config(flags).compilation_config
+    return max(graphs.prefill_cudagraph_capture_token_sizes or [0])
 
 
 def all_reduce_slots(flags):
     from vllm_accel.compilation.sizes import max_captured_all_reduces
 
-    return max_captured_all_reduces(configure(flags))
+    return max_captured_all_reduces(posed_gpu.engine_config(flags))
 
 
 @pytest.mark.parametrize(
