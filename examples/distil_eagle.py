@@ -51,7 +51,9 @@ def check_target(target: str) -> None:
 def sample(target: str, chats: Path, batch: int, rounds: int) -> None:
     """Have the target finish a question and answer it, `batch * rounds` times."""
     tokenizer = AutoTokenizer.from_pretrained(target, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.bfloat16).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(
+        target, dtype=torch.bfloat16, use_kernels=False
+    ).to(DEVICE)
     model.generation_config.eos_token_id = None  # Run on from the question into the answer.
     kept = []
     for _ in range(rounds):
@@ -131,7 +133,9 @@ def train(target: str, chats: Path, out: Path, seconds: float) -> None:
     if saved["version"] != CHATS_VERSION:
         raise SystemExit(f"{chats} is from another version of this script; sample it again.")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.bfloat16).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(
+        target, dtype=torch.bfloat16, use_kernels=False
+    ).to(DEVICE)
     model.requires_grad_(False)
     flat = torch.tensor([token for chat in saved["chats"] for token in chat], device=DEVICE)
     starts = torch.tensor([0, *map(len, saved["chats"])]).cumsum(0)

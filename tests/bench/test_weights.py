@@ -28,7 +28,7 @@ def small(tiny, monkeypatch):
 
 def test_a_widened_model_computes_the_small_one(small, tiny, tmp_path):
     write_widened(str(tiny), suites.widened_config(str(tiny)), tmp_path / "wide", "cpu")
-    wide = AutoModelForCausalLM.from_pretrained(tmp_path / "wide")
+    wide = AutoModelForCausalLM.from_pretrained(tmp_path / "wide", use_kernels=False)
     assert wide.num_parameters() > 4 * small.num_parameters()
     ids = torch.arange(40)[None]
     torch.testing.assert_close(wide(ids).logits, small(ids).logits, atol=1e-3, rtol=1e-3)

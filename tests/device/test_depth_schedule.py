@@ -1,5 +1,7 @@
 """A depth that falls as the batch grows, a sliding window, and graphs for small batches only."""
 
+import torch
+
 from tests.device.kit import scenarios
 from tests.device.kit.checks import PIECEWISE, ROUND
 from tests.device.kit.engine import Setup
@@ -35,5 +37,8 @@ def test_the_window_slides_under_speculation(engine):
 def test_loads_beyond_the_users_sizes_are_named_at_start_up_and_counted(engine):
     assert "target has no full graph for 5 to 6 requests" in engine.log.read_text()
     asks = [Ask(prompt(3), 16), *(Ask(prompt(4, i), 4, start=3) for i in range(5))]
-    run = engine.check(asks, steady=[ROUND, PIECEWISE])
+    # From Hopper on, such a step replays the full graph that a step with a prompt would.
+    has_mixed_graphs = engine.device.kind == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
+    beyond = PIECEWISE | {"target": "full"} if has_mixed_graphs else PIECEWISE
+    run = engine.check(asks, steady=[ROUND, beyond])
     assert run.fallbacks["batch beyond the capture plan"]

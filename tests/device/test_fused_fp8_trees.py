@@ -20,6 +20,7 @@ SETUP = Setup(
     k=3,
     arguments={"max_num_seqs": 3, "compilation_config": SIZES, "kv_cache_dtype": "fp8"},
     speculation={"tree_nodes": 9},
+    on_cuda={"attention_backend": "TRITON_ATTN"},  # FlashAttention 4 would need CUTLASS
     auto=True,
     at_start=(fused.fused_wherever_it_agrees,),
 )

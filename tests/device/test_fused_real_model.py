@@ -40,8 +40,10 @@ def test_each_token_is_the_fp32_models_best_or_ties_with_it(device, log):
         process.submit(host.prepare, log, device.environment).result()
         replies, shapes = process.submit(serve, prompts).result()
 
-    assert shapes and all(shape["used"] for shape in shapes), shapes
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    assert shapes and all(shape["agrees"] for shape in shapes), shapes
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, use_kernels=False
+    )
     for prompt, reply in zip(prompts, replies, strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, -TOKENS:]

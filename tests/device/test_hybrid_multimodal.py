@@ -32,7 +32,9 @@ def test_an_image_is_seen_as_transformers_sees_it(engine, monkeypatch):
     inputs = transformers.AutoImageProcessor.from_pretrained(folder)(
         pixels.numpy(), return_tensors="pt"
     )
-    whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False
+    )
     (seen,) = whole.get_image_features(**inputs).pooler_output
 
     start, end, placeholder, *_ = make_tokenizer().convert_tokens_to_ids(list(SPECIAL_TOKENS))

@@ -49,7 +49,9 @@ def server(device, log):
 
 @pytest.fixture(scope="module")
 def target():
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, use_kernels=False
+    )
     if QUANTIZATION in ("fp8", "fp8_per_tensor"):
         round_weights_to_fp8(model)
     return model

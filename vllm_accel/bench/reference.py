@@ -19,7 +19,10 @@ _WIDEST_TOP_P_GAP = 16.0
 @torch.inference_mode()
 def score_replies(model: str, device: str, replies: Sequence[Reply]) -> None:
     """Give each reply its `gap`, and its `logprob_error` if it asked for logprobs."""
-    target: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # Some releases of Transformers want its `kernels` package unless they are told otherwise.
+    target: Any = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, use_kernels=False
+    )
     target.to(device)
     eos = target.generation_config.eos_token_id
     stop_ids = [eos] if isinstance(eos, int) else list(eos or ())

@@ -127,7 +127,10 @@ _SLICED_BY_VERIFY = (
 )
 # By module, the kernel parameters that change with the batch: its counts, and pointers into it.
 _BATCH_PARAMETERS = {
-    f"{_GPU}.sample.logprob": "topk topk_ids_stride topk_ids_ptr token_ids_ptr",
+    f"{_GPU}.sample.logprob": "topk topk_ids_stride topk_ids_ptr token_ids_ptr "
+    "out_token_ids_stride out_valid_mask_stride",
+    "vllm.lora.ops.triton_ops.lora_shrink_op": "M",
+    "vllm.lora.ops.triton_ops.lora_expand_op": "M",
     f"{_MAMBA}.ops.causal_conv1d": "cache_indices_ptr conv_state_indices_ptr "
     "has_initial_states_ptr num_accepted_tokens_ptr query_start_loc_ptr",
     f"{_FLA}.fused_gdn_prefill_post_conv": "L a_ptr b_ptr stride_a_tok stride_b_tok",

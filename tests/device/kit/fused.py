@@ -30,7 +30,7 @@ class Fused:
 
     def test_every_shape_agrees_with_vllms_pass(self, engine):
         shapes = engine.facts["report"]["fused_target"]
-        assert shapes and all(shape["used"] for shape in shapes), shapes
+        assert shapes and all(shape["agrees"] for shape in shapes), shapes
         assert f"fused target pass: on for {len(shapes)} batch shapes" in engine.log.read_text()
 
     def test_the_graphs_hold_its_kernels(self, engine):
