@@ -13,11 +13,12 @@ def launch_lookup_kernels(device):
     from vllm_accel.drafters.lookup.branches import Branches
     from vllm_accel.drafters.lookup.inputs import Drafted, History
     from vllm_accel.drafters.lookup.lookup import Lookup
+    from vllm_accel.drafters.lookup.store import ReplyStore
 
     ints, longs = partial(_zeros, device), partial(_zeros, device, dtype=torch.int64)
     for k, branches in ((1, None), (7, Branches(ints(2, 8, 8), ints(2, 8)))):
-        lookup = Lookup(History(ints(2, 4096), ints(2), 151_936), k)
-        lookup.keep_replies()
+        history = History(ints(2, 4096), ints(2), 151_936)
+        lookup = Lookup(history, k, ReplyStore(history))
         step = Drafted(longs(2), ints(2), ints(2), longs(2, k), k)
         lookup.draft(step)
         lookup.store.recall(step, lookup._keys, 1, lookup._chooser, branches=branches)

@@ -9,7 +9,7 @@ from itertools import chain
 
 import torch
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, StructuredOutputsParams
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu_worker import Worker
@@ -86,6 +86,7 @@ def _recurrent_state(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
 
 
 def _logprobs(runner: GPUModelRunner) -> None:
+    assert runner.sampler is not None
     model = runner.model_config
     most = runner.vocab_size if model.max_logprobs < 0 else model.max_logprobs
     columns = min(most + 1, runner.vocab_size, _WIDEST_LOGPROBS)
@@ -95,6 +96,16 @@ def _logprobs(runner: GPUModelRunner) -> None:
         logits = torch.zeros(1, runner.vocab_size, dtype=dtype, device=runner.device)
         for power in range((columns - 1).bit_length() + 1):
             compute_topk_scores(logits, min(2**power, columns) - 1, sampled)
+        # Beam search within an allow-list asks for the logprobs of those tokens alone.
+        for power in range(MAX_LOGPROB_TOKEN_IDS.bit_length()):
+            compute_topk_scores(
+                logits,
+                num_logprobs=0,
+                sampled_token_ids=sampled,
+                logprob_token_ids_state=runner.sampler.logprob_token_ids_state,
+                expanded_idx_mapping=sampled,
+                max_per_req_token_ids=2**power,
+            )
 
 
 def _expert_tiles(runner: GPUModelRunner) -> None:
