@@ -23,6 +23,7 @@ from tests.npu.configs import (
     qwen3_moe,
 )
 from vllm_accel.backends.npu.refusals import REFUSALS
+from vllm_accel.config.gains import FEATURES, Gain
 
 MTP = eagle(method="mtp", model=None)
 VISION = model("qwen3_5", "Qwen3_5ForConditionalGeneration") | {"max_model_len": 512}
@@ -122,6 +123,30 @@ ACCEPTED = {
         {"profiler_config": {"profiler": "torch", "torch_profiler_dir": "."}},
     ],
 }
+# For each row of "By setting", the features of `config/gains.py` that each of its settings has.
+SETTINGS = {
+    "Tensor parallelism, offloaded weights, `VLLM_BATCH_INVARIANT`": [
+        ["several devices"],
+        ["offloaded weights"],
+        ["VLLM_BATCH_INVARIANT"],
+    ],
+    "LoRA, or data parallelism of an MoE model": [["LoRA"], ["data parallelism"]],
+    "A KV connector, your own logits processor, sampled drafts": [
+        ["a KV connector"],
+        ["custom logits processors"],
+        ["this way of accepting drafts"],
+    ],
+    "`--use-replayssm`, watermarking, vLLM's own speculators such as `ngram`": [
+        ["recurrent state replay"],
+        ["watermarking"],
+        ["a speculator that is not ours"],
+    ],
+    "Pipeline parallelism, LoRA with data-parallel experts, no full graphs": [
+        ["pipeline parallelism", "several devices"],
+        ["LoRA with data parallelism", "LoRA"],
+        ["no full decode graphs for the target"],
+    ],
+}
 
 
 class Row(NamedTuple):
@@ -136,10 +161,23 @@ def page():
     return re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text)
 
 
+def table(page, first_heading):
+    _, _, *lines = page[page.index(f"| {first_heading} |") :].partition("\n\n")[0].splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
 @pytest.fixture(scope="module")
 def rows(page):
-    _, _, *lines = page[page.index("| Feature |") :].partition("\n\n")[0].splitlines()
-    return [Row(*(cell.strip() for cell in line.split("|")[1:-1])) for line in lines]
+    return [Row(*cells) for cells in table(page, "Feature")]
+
+
+def test_the_gains_by_setting_are_those_that_the_worker_and_doctor_read(page):
+    rules_out = {feature.name: feature.rules_out for feature in FEATURES}
+    columns = (Gain.FAST_PATH, Gain.FUSED_PASS, Gain.TREES)
+    for setting, *cells in table(page, "Setting"):
+        for names in SETTINGS[setting]:
+            lost = [any(gain in rules_out[name] for name in names) for gain in columns]
+            assert cells == ["No" if is_lost else "Yes" for is_lost in lost], names
 
 
 def test_each_cell_has_one_of_three_words(rows):
