@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.resources import files
 
 import pytest
 
@@ -52,3 +53,11 @@ def test_modelscope_without_its_package_is_one_error(tmp_path):
     report = doctor("--plan-for=A2", "a/b", VLLM_USE_MODELSCOPE="True")
     (error,) = [check for check in report["checks"] if check["status"] == "error"]
     assert "VLLM_USE_MODELSCOPE" in error["message"]
+
+
+@pytest.mark.extended
+def test_it_decides_a_hybrids_fast_path_with_no_driver(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    shape = files("vllm_accel.bench") / "data/qwen3.5-9b"
+    report = doctor(shape, "--skip-tokenizer-init", "--load-format=dummy", "--plan-for=H100")
+    assert report["ok"] and report["gains"][0]["state"] == "on", report

@@ -4,6 +4,7 @@ vLLM's CUDA platform loads its kernels as it is imported, and asks the driver ab
 Nothing can run in such a process.
 """
 
+import os
 import sys
 from pkgutil import resolve_name
 from types import ModuleType
@@ -23,6 +24,8 @@ def pose_as_gpu(
     platform: str, name: str, capability: tuple[int, int], memory_bytes: int, count: int
 ) -> None:
     """Call it before vLLM is imported. `platform` is the import path of the class to extend."""
+    # Otherwise vLLM finds no driver and imports a placeholder for Triton, which some models reject.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     stub_cuda_libraries()
     # Some models' modules import the compiler's passes, which look up the kernels.
     passes = ModuleType("vllm.compilation.passes.pass_manager")
