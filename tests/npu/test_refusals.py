@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
+from tests.config.checkpoints import SELECTOR
 from tests.npu.configs import (
     block,
     compressed,
@@ -159,7 +160,7 @@ CASES = [
             dflash={"use_swa": True, "swa_window_size": 8, "causal": False},
         ),
     ),
-    ("this block drafter", "DFlash2", block("dflash", "DFlash2DraftModel")),
+    ("this block drafter", "DFlash2", block("dflash", "DFlash2DraftModel", dflash=SELECTOR)),
     ("adaptive verification", "enable_adaptive", eagle(enable_adaptive_verification=True)),
     (
         "an MTP drafter with a layer for each draft step",
