@@ -8,7 +8,11 @@ import pytest
 import torch
 
 from tests.ascend.test_lowering import assert_all_lower, lower, recording
-from tests.device.kit.launches import launch_block_kernels, launch_lookup_kernels
+from tests.device.kit.launches import (
+    launch_block_kernels,
+    launch_lookup_kernels,
+    launch_successor_kernels,
+)
 
 
 @pytest.mark.extended  # `make test` lowers the same kernels at the sizes that its engines launch.
@@ -17,6 +21,13 @@ def test_lookup_alone_and_the_store_lower(device):
         launch_lookup_kernels(device)
     assert len({launch["name"] for launch in launches}) == 4
     assert_all_lower(launches)
+
+
+def test_the_kernels_of_the_table_of_successors_lower(device):
+    with recording() as launches:
+        launch_successor_kernels(device)
+    assert len({launch["name"] for launch in launches}) == 2
+    assert_all_lower(launches, load_masks=True)
 
 
 def block_inputs(device, anchor_drafts):

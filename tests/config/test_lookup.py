@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.config.checkpoints import QWEN_9B, QWEN_9B_TENSORS, write
+from tests.config.checkpoints import EAGLE, QWEN_9B, QWEN_9B_TENSORS, save, write
 
 
 @pytest.mark.parametrize("given", [{"method": "auto"}, {"lookup": True}])
@@ -13,7 +13,26 @@ def test_auto_drafts_by_lookup_alone(build, llama, given):
     assert options.lookup and not options.lean_drafter and "lookup alone" in built.log
 
 
-def test_so_does_a_fine_tune_that_dropped_its_mtp_tensors(build, tmp_path):
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"method": "auto"}, True),
+        ({"method": "auto", "successors": False}, False),
+        ({"method": "lookup", "num_speculative_tokens": 3}, False),
+        ({"method": "lookup", "num_speculative_tokens": 3, "successors": True}, True),
+    ],
+)
+def test_the_table_of_successors_is_on_under_auto(build, llama, given, expected):
+    assert build(llama, **given).facts["options"].successors == expected
+
+
+def test_a_drafter_has_no_table_of_successors(build, llama, tmp_path):
+    drafter = str(save(tmp_path / "drafter", EAGLE))
+    assert not build(llama, method="auto", model=drafter).facts["options"].successors
+    assert "Remove successors" in build(llama, method="auto", model=drafter, successors=True).error
+
+
+def test_a_fine_tune_that_dropped_its_mtp_tensors_drafts_by_lookup(build, tmp_path):
     target = write(tmp_path, QWEN_9B, {"model.weight": QWEN_9B_TENSORS["model.weight"]})
     assert build(target, method="auto").method == "lookup"
 
@@ -40,6 +59,7 @@ def test_lookup_is_offered_unless_speculation_was_turned_off(build, llama):
         ({"method": "lookup"}, "needs num_speculative_tokens"),
         ({"method": "lookup", "num_speculative_tokens": 33}, "32 or less"),
         ({"method": "auto", "num_speculative_tokens": 400}, "lookup makes at most 32"),
+        ({"method": "auto", "successors": "maybe"}, "must be true or false"),
         ({"method": "auto", "lookup": False}, "leaves nothing to draft"),
         ({"method": "auto", "lean_drafter": True}, "Remove lean_drafter"),
         ({"method": "lookup", "num_speculative_tokens": 2, "model": "x"}, "Remove model"),

@@ -12,10 +12,15 @@ def compile_all():
     import torch
 
     from tests.cuda.offline import compiling_for
-    from tests.device.kit.launches import launch_block_kernels, launch_lookup_kernels
+    from tests.device.kit.launches import (
+        launch_block_kernels,
+        launch_lookup_kernels,
+        launch_successor_kernels,
+    )
 
     with compiling_for(90) as kernels:
         launch_lookup_kernels(torch.device("cpu"))
+        launch_successor_kernels(torch.device("cpu"))
         launch_block_kernels(torch.device("cpu"))
     print("compiled", len({kernel.name for kernel in kernels if kernel.asm["cubin"]}))
 
@@ -31,4 +36,4 @@ def test_they_compile():
         capture_output=True,
         text=True,
     )
-    assert "compiled 6" in done.stdout, done.stderr[-3000:]
+    assert "compiled 8" in done.stdout, done.stderr[-3000:]

@@ -1,11 +1,11 @@
-"""Draft trees with no drafter, under `auto`: each further match is a branch."""
+"""Draft trees with no drafter, under `auto`: further matches and successors are branches."""
 
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 
-from tests.device.kit import trees
+from tests.device.kit import successors, trees
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
@@ -21,25 +21,34 @@ SETUP = Setup(
     arguments={"max_num_seqs": 3, "compilation_config": SIZES},
     speculation={"tree_nodes": 9},
     auto=True,
+    at_start=(successors.built_whole,),
 )
 ALWAYS_TREES = partial(trees.scripted_choices, (9,))
 # A random model repeats itself only if it has few tokens to choose from.
 COIN = {"allowed_token_ids": [3, 4], "temperature": 2.0}
 
 
-def test_branches_are_earlier_text_and_some_are_accepted(engine):
+def test_branches_are_earlier_text_or_successors_and_some_are_accepted(engine):
     asks = [Ask(prompt(4, seed), 32, sampling=COIN | {"seed": seed}) for seed in range(2)]
     run = trees.check(engine, asks, ALWAYS_TREES, judge_nodes=False)
     assert run.notes["side_paths"]
+    table, sources = engine.facts["successors"], set()
     for index, reply in enumerate(run.replies):
         for known, tree in run.notes["trees"][index].items():
             text = reply.sequence[:known]
             pairs = set(zip(text, text[1:], strict=False))
             for node in tree.nodes():
-                if node > 3 and (parent := tree.parents[node]) <= 3:  # It leaves the chain here.
-                    before = tree.tokens[parent] if parent else text[-1]
-                    assert known > len(reply.sequence) or (before, tree.tokens[node]) in pairs
-                    assert tree.tokens[node] != tree.tokens[parent + 1]
+                if node <= 3 or known > len(reply.sequence):
+                    continue
+                parent, token = tree.parents[node], tree.tokens[node]
+                before = tree.tokens[parent] if parent else text[-1]
+                sources.add(tree.from_lookup(node))
+                if not tree.from_lookup(node):
+                    assert token in table[before]
+                elif parent < 3:  # It leaves the chain here.
+                    assert (before, token) in pairs
+                assert parent >= 3 or token != tree.tokens[parent + 1]
+    assert sources == {True, False}
 
 
 def test_no_draft_is_counted_as_a_drafters(engine):

@@ -1,17 +1,21 @@
 """When the policy takes a tree, and what steps with a prompt do to its depth."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from tests.unit.test_depth_policy import GOOD, pad_round, table
 from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.errors import AccelError
+from vllm_accel.round.shape import RoundShape
 from vllm_accel.scheduling.costs import CostModel, Load
 from vllm_accel.scheduling.policy import DepthPolicy
 from vllm_accel.scheduling.prompts import PromptRate
 from vllm_accel.scheduling.shape import DraftShape
-from vllm_accel.scheduling.trees import TreeGain
+from vllm_accel.scheduling.trees import LOOKUP_FIRST_GUESS, TreeGain
+from vllm_accel.target.trial import Verdict
+from vllm_accel.worker.v2.tree_support import _why_too_dear
 
 TREES = [DraftShape(7, nodes) for nodes in (15, 31, 63)]
 
@@ -36,12 +40,12 @@ def test_a_tree_that_costs_more_than_it_gains_is_not_taken():
 
 
 @pytest.mark.parametrize(("cost", "tried"), [(1.05, True), (1.2, False)])
-def test_lookup_alone_tries_only_a_tree_that_is_nearly_free(cost, tried):
+def test_lookup_with_no_table_tries_only_a_tree_that_is_nearly_free(cost, tried):
     def policy():
         return settled_policy(lambda requests, nodes: cost * pad_round(requests, 7))
 
     with_drafter, lookup_alone = policy(), policy()
-    lookup_alone.observe_trials([1] * 7, [1] * 7, steps=1)
+    lookup_alone.tree_gain.first_guess = LOOKUP_FIRST_GUESS
     assert with_drafter.choose(Load(1, 256), trees=True).nodes > 7
     assert (lookup_alone.choose(Load(1, 256), trees=True).nodes > 7) == tried
 
@@ -110,3 +114,24 @@ def test_a_full_batch_shares_its_measurements_with_one_request_fewer():
 def test_a_wrong_tree_size_is_refused_by_name(nodes):
     with pytest.raises(AccelError, match="tree_nodes"):
         SpeculationOptions.parse({"tree_nodes": nodes}, {})
+
+
+@pytest.mark.parametrize(
+    ("chain_ms", "tree_ms", "pays"),
+    [(4.1, 4.4, True), (1.4, 1.45, False), (3.0, 4.5, False)],
+    ids=["a long dense pass", "a short pass", "experts"],
+)
+def test_trees_are_captured_only_for_a_pass_that_is_long_and_grows_little(chain_ms, tree_ms, pays):
+    def why_not(verdicts, **options):
+        config = SimpleNamespace(additional_config=SpeculationOptions(**options).added_to({}))
+        runner = SimpleNamespace(
+            vllm_config=config, fused_target=SimpleNamespace(verdicts=verdicts)
+        )
+        return _why_too_dear(runner, RoundShape(1, TREES[0]))
+
+    verdicts = {
+        (1, 8): Verdict(True, 0, stock_seconds=0.1, fused_seconds=chain_ms / 1000),
+        (1, 16): Verdict(False, 0, stock_seconds=tree_ms / 1000, fused_seconds=0),
+    }
+    assert (why_not(verdicts) is None) == pays
+    assert why_not(verdicts, tree_nodes=15) is None and why_not({}) is None

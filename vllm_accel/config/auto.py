@@ -16,6 +16,7 @@ from vllm_accel.config.gains import Gain, Settings, first_obstacle
 from vllm_accel.config.lookup import (
     LOOKUP,
     check_scope,
+    drafter_options,
     lookup_options,
     offer_lookup,
     with_ngram_as_lookup,
@@ -58,6 +59,8 @@ def resolve_speculation(
     options = SpeculationOptions.parse(settings, args.additional_config, auto=auto)
     if settings.get("method") == LOOKUP or (auto and not _has_drafter(settings, target)):
         options = lookup_options(settings, options)
+    else:
+        options = drafter_options(settings, options)
     check_scope(options, args.scheduler_cls)
     settings = {key: value for key, value in settings.items() if key not in keys_of(SPECULATION)}
     if (depth := settings.get("num_speculative_tokens")) is not None:

@@ -26,6 +26,7 @@ class Gain(Flag):
     TREES = auto()
     LEAN_DRAFTER = auto()
     LOOKUP = auto()
+    SUCCESSORS = auto()
     AUTO_DEPTH = auto()
     MIXED_FULL_GRAPHS = auto()
     WARM_UP = auto()
@@ -34,6 +35,8 @@ class Gain(Flag):
 
 # Only the fast path lays out trees.
 _ROUNDS = Gain.FAST_PATH | Gain.TREES
+# The table of successors is built from steps like the warm-up's.
+_MADE_UP_STEPS = Gain.WARM_UP | Gain.SUCCESSORS
 # The loaders that find a bundled drafter's tensors among the target's.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
 
@@ -207,7 +210,7 @@ GRAPHS_OFF = _feature(
 )
 _feature(
     "pooling model",
-    _ROUNDS | Gain.FUSED_PASS | Gain.MIXED_FULL_GRAPHS | Gain.WARM_UP,
+    _ROUNDS | Gain.FUSED_PASS | Gain.MIXED_FULL_GRAPHS | _MADE_UP_STEPS,
     "it generates no tokens",
     _OTHER_MODEL,
     lambda s: s.model.runner_type == "pooling",
@@ -216,14 +219,14 @@ _feature(
 # Several devices.
 _feature(
     "pipeline parallelism",
-    _ROUNDS | Gain.WARM_UP | Gain.DEFAULT_DRAFTER,
+    _ROUNDS | _MADE_UP_STEPS | Gain.DEFAULT_DRAFTER,
     "each stage has only a part of the model",
     "Use --tensor-parallel-size in place of --pipeline-parallel-size.",
     lambda s: s.parallel.pipeline_parallel_size > 1,
 )
 _feature(
     "context parallelism",
-    _ROUNDS | Gain.DEFAULT_DRAFTER,
+    _ROUNDS | Gain.SUCCESSORS | Gain.DEFAULT_DRAFTER,
     _HOST_WORK,
     "Remove --decode-context-parallel-size and --prefill-context-parallel-size.",
     lambda s: (
@@ -257,7 +260,7 @@ _feature(
 )
 _feature(
     "data parallelism",
-    Gain.FUSED_PASS | Gain.TREES | Gain.MIXED_FULL_GRAPHS | Gain.DEFAULT_DRAFTER,
+    Gain.FUSED_PASS | Gain.TREES | Gain.SUCCESSORS | Gain.MIXED_FULL_GRAPHS | Gain.DEFAULT_DRAFTER,
     "the ranks of an MoE model step together",
     "Use --tensor-parallel-size in place of --data-parallel-size.",
     _has_data_parallel_ranks,
@@ -335,7 +338,7 @@ _feature(
 )
 _feature(
     "KV-sharing fast prefill",
-    _ROUNDS | Gain.MIXED_FULL_GRAPHS | Gain.DEFAULT_DRAFTER,
+    _ROUNDS | Gain.SUCCESSORS | Gain.MIXED_FULL_GRAPHS | Gain.DEFAULT_DRAFTER,
     _HOST_WORK,
     "Remove --kv-sharing-fast-prefill.",
     lambda s: s.cache.kv_sharing_fast_prefill,
@@ -372,7 +375,7 @@ _feature(
 # Sampling.
 _feature(
     "watermarking",
-    _ROUNDS | Gain.WARM_UP | Gain.DEFAULT_DRAFTER,
+    _ROUNDS | _MADE_UP_STEPS | Gain.DEFAULT_DRAFTER,
     "it has a sampler of its own",
     "Remove --watermark-config.",
     lambda s: s.engine.watermark_config,
@@ -386,7 +389,7 @@ _feature(
 )
 _feature(
     "sampling masks",
-    Gain.TREES | Gain.WARM_UP | Gain.DEFAULT_DRAFTER,
+    Gain.TREES | _MADE_UP_STEPS | Gain.DEFAULT_DRAFTER,
     "only vLLM's sampler makes them",
     "Remove --return-sampling-mask.",
     lambda s: s.model.return_sampling_mask,
@@ -416,13 +419,13 @@ _feature(
 )
 MODEL_STATE = _feature(
     "a model with its own input preparation",
-    _ROUNDS | Gain.MIXED_FULL_GRAPHS | Gain.WARM_UP,
+    _ROUNDS | Gain.MIXED_FULL_GRAPHS | _MADE_UP_STEPS,
     _HOST_WORK,
     _OTHER_MODEL,
 )
 OWN_SAMPLER = _feature(
     "a model with its own sampler",
-    _ROUNDS | Gain.WARM_UP,
+    _ROUNDS | _MADE_UP_STEPS,
     "the verify graphs follow vLLM's standard sampler",
     _OTHER_MODEL,
 )
@@ -452,14 +455,19 @@ _feature(
 # Speculation.
 _feature(
     "no speculation",
-    Gain.TREES | Gain.LEAN_DRAFTER | Gain.LOOKUP | Gain.AUTO_DEPTH | Gain.MIXED_FULL_GRAPHS,
+    Gain.TREES
+    | Gain.LEAN_DRAFTER
+    | Gain.LOOKUP
+    | Gain.SUCCESSORS
+    | Gain.AUTO_DEPTH
+    | Gain.MIXED_FULL_GRAPHS,
     "it serves a drafter",
     """Add --speculative-config '{"method": "auto"}'.""",
     lambda s: not s.speculation,
 )
 _feature(
     "adaptive verification",
-    _ROUNDS | Gain.MIXED_FULL_GRAPHS | Gain.WARM_UP,
+    _ROUNDS | Gain.MIXED_FULL_GRAPHS | _MADE_UP_STEPS,
     "it trims each request's drafts on the device",
     "Remove enable_adaptive_verification from --speculative-config.",
     lambda s: s.speculation.get("enable_adaptive_verification"),
@@ -488,7 +496,7 @@ NO_DECODE_GRAPHS = _feature(
 _OTHER_DRAFTER = "Use an EAGLE, EAGLE-3, single-module MTP, DFlash or DSpark drafter, or lookup."
 FOREIGN_SPECULATOR = _feature(
     "a speculator that is not ours",
-    _ROUNDS | Gain.LEAN_DRAFTER | Gain.LOOKUP | Gain.AUTO_DEPTH | Gain.WARM_UP,
+    _ROUNDS | Gain.LEAN_DRAFTER | Gain.LOOKUP | Gain.AUTO_DEPTH | _MADE_UP_STEPS,
     "only our drafters can be captured in a round, and at several depths",
     _OTHER_DRAFTER,
     _in_config(lambda c: c.speculative_config and not has_our_speculator(c.speculative_config)),
@@ -506,6 +514,13 @@ _feature(
     _UNTRIED,
     _OTHER_DRAFTER,
     _in_kind(lambda kind: not kind.lookup),
+)
+_feature(
+    "dummy weights",
+    Gain.SUCCESSORS,
+    "a table of what they say would be of no use",
+    "Remove --load-format.",
+    _in_config(lambda c: c.load_config.load_format == "dummy"),
 )
 UNCAPTURED_DRAFTER = _feature(
     "no full graphs for the drafter",

@@ -77,6 +77,16 @@ def lookup_options(settings: dict[str, Any], options: SpeculationOptions) -> Spe
     return replace(options, lookup=True, lean_drafter=False)
 
 
+def drafter_options(settings: dict[str, Any], options: SpeculationOptions) -> SpeculationOptions:
+    """The options of any method but lookup alone. `settings` is what the user wrote."""
+    if settings.get("successors") is not None and options.successors:
+        raise AccelError(
+            'The table of successors is for "method": "lookup", and for "auto" with no drafter. '
+            f"Remove successors from {SPECULATION}."
+        )
+    return replace(options, successors=False)
+
+
 def check_scope(options: SpeculationOptions, scheduler_cls: object) -> None:
     if options.lookup_scope == "request":
         return

@@ -47,6 +47,7 @@ class SpeculationOptions:
     lean_drafter: bool = _option(SPECULATION, False, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)
     lookup_scope: Literal["request", "server"] = _option(SPECULATION, "request")
+    successors: bool = _option(SPECULATION, False, under_auto=True)
     fused_target: bool = _option(ADDITIONAL, True)
     # The most draft nodes for a request. None leaves it to the method and the device.
     tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES, strict=True)] | None = _option(
@@ -88,8 +89,6 @@ def keys_of(flag: str) -> tuple[str, ...]:
 
 
 OUR_KEYS = {CONFIG_KEY, RESOLVED_KEY}
-# The features that `auto` turns on, and that are off otherwise.
-SWITCHES = tuple(f.name for f in fields(SpeculationOptions) if f.metadata.get("under_auto") is True)
 
 
 def _additional_options(additional_config: object) -> dict[str, Any]:

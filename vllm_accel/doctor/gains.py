@@ -34,6 +34,7 @@ def judge_gains(config: VllmConfig) -> list[Verdict]:
         _lean_drafter(config),
         _lookup(config),
         _automatic_depth(config),
+        *_successors(config),
     ]
 
 
@@ -144,7 +145,11 @@ def _trees(config: VllmConfig, fast_path: Verdict) -> Verdict:
     by_default = current_backend().capabilities.trees_by_default
     if nodes is None and not (by_default and options.auto_depth):
         return Verdict(name, "off", "not asked for", _USE_AUTO if by_default else cure)
-    return Verdict(name, "start-up", "the drafter and the attention layers must take a tree's mask")
+    return Verdict(
+        name,
+        "start-up",
+        "attention must take a tree's mask, and the pass's time must let a tree pay",
+    )
 
 
 def _switch(name: str, key: str, gain: Gain, config: VllmConfig) -> Verdict:
@@ -164,6 +169,20 @@ def _lean_drafter(config: VllmConfig) -> Verdict:
 
 def _lookup(config: VllmConfig) -> Verdict:
     return _switch("lookup", "lookup", Gain.LOOKUP, config)
+
+
+def _successors(config: VllmConfig) -> Iterator[Verdict]:
+    """The table stands in for a drafter, so an engine that has one does not lack it."""
+    speculation = config.speculative_config
+    if speculation is None or speculation.custom_method != LOOKUP:
+        return
+    verdict = _switch("successors", "successors", Gain.SUCCESSORS, config)
+    try:
+        if verdict.state == "on":
+            _require_plain_models(config)
+    except _Undecided as reason:
+        verdict = Verdict(verdict.name, "start-up", str(reason))
+    yield verdict
 
 
 def _automatic_depth(config: VllmConfig) -> Verdict:

@@ -9,7 +9,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_accel.backends.base import current_backend
-from vllm_accel.config.options import MAX_VERIFIED_TOKENS, draft_depths
+from vllm_accel.config.lookup import LOOKUP
+from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions, draft_depths
 from vllm_accel.scheduling.costs import NO_TIME, CostModel, CostTable, Load
 from vllm_accel.scheduling.messages import (
     TRIAL_STEPS,
@@ -21,6 +22,7 @@ from vllm_accel.scheduling.policy import DepthPolicy
 from vllm_accel.scheduling.ranks import DepthAgreement
 from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
 from vllm_accel.scheduling.speedup import RareAcceptanceWarning, SpeedupTotals
+from vllm_accel.scheduling.trees import LOOKUP_FIRST_GUESS
 
 # A worker that can run trees verifies one in the second step that allows it. After this many such
 # steps with none, something in the batch rules them out, such as a need for vLLM's sampler.
@@ -61,6 +63,8 @@ class AutoDepth:
             steps_per_choice = parallel.dp_sync_interval
             self.agreement = DepthAgreement(steps_per_choice)
         self.policy = DepthPolicy(depths[-1], costs, steps_per_choice)
+        if speculative.model == LOOKUP and not SpeculationOptions.of(config).successors:
+            self.policy.tree_gain.first_guess = LOOKUP_FIRST_GUESS
         self.speedup = SpeedupTotals()
         self.choice = NO_DRAFTS  # for the step that is being scheduled
         self.max_tree_requests = 0  # until the worker has timed its trees

@@ -7,7 +7,7 @@ from vllm_accel.scheduling.acceptance import HALF_LIFE_STEPS, Acceptance
 from vllm_accel.scheduling.costs import WINDOW, CostModel, CostTable, Load
 from vllm_accel.scheduling.prompts import PromptRate
 from vllm_accel.scheduling.shape import NO_DRAFTS, DraftShape
-from vllm_accel.scheduling.trees import LOOKUP_FIRST_GUESS, TreeGain
+from vllm_accel.scheduling.trees import TreeGain
 
 # Another shape must promise this much more, and more again while acceptance is uncertain.
 MARGIN, UNCERTAINTY = 0.01, 0.15
@@ -74,7 +74,6 @@ class DepthPolicy:
     def observe_trials(self, tried: Sequence[int], accepted: Sequence[int], steps: int) -> None:
         """Add what the deepest drafts would have gained in these steps, verified or not."""
         self.has_trials = True
-        self.tree_gain.first_guess = LOOKUP_FIRST_GUESS  # Only lookup alone has trials.
         half_life = IDLE_HALF_LIFE_STEPS if self.shape in (None, NO_DRAFTS) else HALF_LIFE_STEPS
         self.acceptance.add_trials(tried, accepted, steps / half_life)
 

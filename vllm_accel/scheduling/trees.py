@@ -7,13 +7,21 @@ from vllm_accel.scheduling.shape import DraftShape
 # A tree of four times the chain's tokens yields this much more, until rounds show otherwise.
 # That guess counts as a few rounds' tokens and never fades, so trees get tried again.
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.25, 40.0
-# Lookup alone has branches only where the text has several matches, so its trees gain less.
+# With no table of successors, lookup has branches only where the text has several matches.
 LOOKUP_FIRST_GUESS = 0.1
 HALF_LIFE_STEPS = 2048
 # Published and measured gains grow with the doublings of the size to about this power.
 _POWER = 0.75
 # Where a chain is hardly ever accepted, as lookup's is on new text, a tree is not worth trying.
 MOST_GAIN_PER_ACCEPTED_DRAFT = 2.0
+# About what laying out, drafting and walking a tree add to a round on an H100, and the most that
+# the smallest tree yields over its chain.
+_TREE_SECONDS, _MOST_RATIO = 0.0005, 1.3
+
+
+def can_pay(chain_pass_seconds: float, tree_pass_seconds: float) -> bool:
+    """Not where the target's pass is short, nor where each node reads more experts."""
+    return tree_pass_seconds + _TREE_SECONDS < chain_pass_seconds * _MOST_RATIO
 
 
 class TreeGain:

@@ -45,7 +45,8 @@ def _gains_in_table(log):
         return found[1] if found else "off"
 
     drafter = line("drafter")
-    return {
+    alone = "lookup alone" in drafter
+    return ({"successors": line("successors").startswith("on")} if alone else {}) | {
         "fast path": line("fast path").startswith("on"),
         "fused pass": line("fused target pass").startswith("on"),
         "draft trees": not line("draft trees").startswith("off"),

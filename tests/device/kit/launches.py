@@ -25,6 +25,22 @@ def launch_lookup_kernels(device):
         lookup.store.keep_reply(1, 1)
 
 
+def launch_successor_kernels(device):
+    from vllm_accel.drafters.lookup.inputs import Drafted, History
+    from vllm_accel.drafters.lookup.search import new_keys
+    from vllm_accel.drafters.successors.branches import grow_around
+    from vllm_accel.drafters.successors.table import SuccessorTable
+    from vllm_accel.drafters.tree.pool import NodePool
+    from vllm_accel.drafters.tree.storage import TreeStorage
+
+    ints, longs = partial(_zeros, device), partial(_zeros, device, dtype=torch.int64)
+    table = SuccessorTable(History(ints(2, 4096), ints(2), 151_936))
+    for k, guesses, nodes in ((1, 2, 2), (7, 8, 63), (32, 64, 63)):
+        step = Drafted(longs(2), ints(2), ints(2), longs(2, k), k)
+        table.follow(step, new_keys(2, k, device), 1, ints(2, guesses))
+        grow_around(step.drafts, table, NodePool(TreeStorage(2, 128, device), 2, k, nodes))
+
+
 def launch_block_kernels(device):
     from vllm_accel.drafters.lean import block_kernels as kernels
 

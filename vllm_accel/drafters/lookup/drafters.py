@@ -42,7 +42,7 @@ class WithLookup:
 
 
 class LookupAlone:
-    """The drafter of a model that has none. It launches two kernels a step."""
+    """The drafter of a model that has none."""
 
     def __init__(self, lookup: Lookup, drafts: torch.Tensor) -> None:
         """It drafts into `drafts` [max_num_reqs, k]."""

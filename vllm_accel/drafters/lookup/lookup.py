@@ -16,6 +16,7 @@ from vllm_accel.drafters.lookup.inputs import Drafted, History
 from vllm_accel.drafters.lookup.proposals import set_one_hot
 from vllm_accel.drafters.lookup.search import POSITIONS, new_keys, search
 from vllm_accel.drafters.lookup.store import ReplyStore
+from vllm_accel.drafters.successors.table import SuccessorTable
 from vllm_accel.errors import AccelError
 from vllm_accel.observability.startup import note_downgrade
 
@@ -25,14 +26,23 @@ TURN_OFF = 'Add "lookup": false to --speculative-config.'
 
 
 class Lookup:
-    def __init__(self, history: History, k: int, store: ReplyStore | None = None) -> None:
-        """With a `store`, it also draws on the replies of finished requests."""
+    def __init__(
+        self,
+        history: History,
+        k: int,
+        store: ReplyStore | None = None,
+        successors: SuccessorTable | None = None,
+    ) -> None:
+        """With a `store`, it also draws on the replies of finished requests.
+
+        Only `draft` uses `successors`, where it finds no match.
+        """
         self._history = history
         max_num_reqs, device = len(history.lengths), history.lengths.device
         self._keys = new_keys(max_num_reqs, k, device)
         self._chooser = Chooser(max_num_reqs, k, device)
         self.copier = Copier(self._chooser, k)
-        self.store = store
+        self.store, self.successors = store, successors
         self._copy: tuple[np.ndarray, torch.Event] | None = None
 
     def revise(
@@ -56,6 +66,8 @@ class Lookup:
         """With no drafter, fill all of `step.drafts`. Call it after every step, at depth 0 too."""
         splits = search(step._replace(depth=1), self._history, self._keys)
         self.copier(step, self._history, self._keys, splits)
+        if self.successors is not None:
+            self.successors.follow(step, self._keys, splits, self.copier.guesses)
         if self.store is not None:
             self.store.recall(step, self._keys, splits, self._chooser, self.copier.guesses)
         if branches is not None:
@@ -106,7 +118,8 @@ def build_lookup(states: RequestState, vocab_size: int, options: SpeculationOpti
     vocab_size = min(states.vocab_size, vocab_size)
     history = History(states.all_token_ids.gpu, states.total_len.gpu, vocab_size)
     store = ReplyStore(history) if options.lookup_scope == "server" else None
-    return Lookup(history, states.num_speculative_steps, store)
+    successors = SuccessorTable(history) if options.successors else None
+    return Lookup(history, states.num_speculative_steps, store, successors)
 
 
 def _move_history_to_device(states: RequestState) -> None:

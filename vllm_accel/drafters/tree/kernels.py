@@ -23,9 +23,9 @@ from vllm_accel.drafters.tree.storage import (
 )
 
 _PAD_SLOT = tl.constexpr(PAD_SLOT_ID)
-# A span's next token is taken to be right with probability 1 - exp(-points / _POINTS_SCALE).
-# A span whose first draft was right has about _LATER_POINTS more.
-_POINTS_SCALE, _LATER_POINTS = tl.constexpr(24.0), tl.constexpr(12.0)
+# A span's next token is taken to be right with probability 1 - exp(-points / POINTS_SCALE).
+# A span whose first draft was right has about LATER_POINTS more.
+POINTS_SCALE, LATER_POINTS = tl.constexpr(24.0), tl.constexpr(12.0)
 
 
 @triton.jit
@@ -200,8 +200,8 @@ def add_branches_kernel(
     pool, branches = row * draft_depth * 2 * HALF, tl.arange(0, STEPS)
     points = tl.load(points_ptr + row * STEPS + branches).to(tl.float32)
     exists = (points > 0) & (branches <= level)
-    first = tl.log(1.0 - tl.exp(-tl.maximum(points, 1.0) / _POINTS_SCALE))
-    later = tl.log(1.0 - tl.exp(-(points + _LATER_POINTS) / _POINTS_SCALE))
+    first = tl.log(1.0 - tl.exp(-tl.maximum(points, 1.0) / POINTS_SCALE))
+    later = tl.log(1.0 - tl.exp(-(points + LATER_POINTS) / POINTS_SCALE))
     # The span has matched the chain's drafts before the branch too, which speaks for them.
     above = tl.maximum(tl.minimum(branches, level) - 1, 0)
     start = tl.maximum(tl.load(scores_ptr + pool + above * 2 * HALF), branches * first)

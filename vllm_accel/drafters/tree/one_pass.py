@@ -7,6 +7,8 @@ from vllm.triton_utils import triton
 
 from vllm_accel.drafters.base import VerifiedBatch
 from vllm_accel.drafters.lookup.drafters import LookupAlone
+from vllm_accel.drafters.successors.branches import grow_around
+from vllm_accel.drafters.successors.table import SuccessorTable
 from vllm_accel.drafters.tree import kernels
 from vllm_accel.drafters.tree.pool import NodePool
 
@@ -51,12 +53,16 @@ class BlockGrower:
 class LookupGrower:
     """The best match is the chain. At each of its drafts, the best other match is a branch."""
 
-    def __init__(self, lookup: LookupAlone, pool: NodePool) -> None:
-        self._lookup, self._pool = lookup, pool
+    def __init__(self, lookup: LookupAlone, table: SuccessorTable | None, pool: NodePool) -> None:
+        """With a `table`, each node's successors are branches too."""
+        self._lookup, self._table, self._pool = lookup, table, pool
 
     def grow(self, verified: VerifiedBatch, nodes: int) -> torch.Tensor:
         pool = self._pool
         chains = self._lookup.draft(verified, pool.depth, pool.branches)
-        pool.tokens[: len(chains), :, 0].copy_(chains)
+        if self._table is None:
+            pool.tokens[: len(chains), :, 0].copy_(chains)
+        else:
+            grow_around(chains, self._table, pool)
         pool.add_branches(len(chains))
         return chains

@@ -9,6 +9,11 @@ from vllm_accel.drafters.lookup.inputs import Drafted, History
 from vllm_accel.drafters.lookup.proposals import set_one_hot
 from vllm_accel.drafters.lookup.search import new_keys, search
 from vllm_accel.drafters.lookup.store import ReplyStore
+from vllm_accel.drafters.successors.branches import grow_around
+from vllm_accel.drafters.successors.entries import NUM_SUCCESSORS, Entries
+from vllm_accel.drafters.successors.table import SuccessorTable
+from vllm_accel.drafters.tree.pool import NodePool
+from vllm_accel.drafters.tree.storage import TreeStorage
 from vllm_accel.selftest.compare import expect_equal, ints, stand_in
 from vllm_accel.selftest.registry import check
 
@@ -63,6 +68,23 @@ def alone(device: torch.device) -> None:
     (step, history), keys = _repeating(device), new_keys(3, _K, device)
     Copier(Chooser(3, _K, device), _K)(step, history, keys, search(step, history, keys))
     expect_equal(step.drafts[0], [1028, 1029, 1030])
+
+
+@check("the table of successors", 'set "successors": false in --speculative-config')
+def successors(device: torch.device) -> None:
+    """Token t is followed by t + 10, t + 20 and so on, ever less often."""
+    (step, history), keys = _repeating(device), new_keys(3, _K, device)
+    table, ranks = SuccessorTable(history), torch.arange(1, NUM_SUCCESSORS + 1)
+    tokens = (torch.arange(_VOCAB)[:, None] + 10 * ranks) % _VOCAB
+    table.fill(Entries(tokens.numpy(), (0.5**ranks).repeat(_VOCAB, 1).numpy(), _VOCAB))
+    step = step._replace(idx_mapping=step.idx_mapping[:2], drafts=step.drafts[:2])
+    splits = search(step._replace(depth=1), history, keys)
+    table.follow(step, keys, splits, Copier(Chooser(3, _K, device), _K).guesses)
+    expect_equal(step.drafts, [[1028, 4000, 4001], [1509, 1519, 1529]])
+
+    pool = NodePool(TreeStorage(2, 16, device), rows=2, depth=_K, max_nodes=7)
+    grow_around(step.drafts, table, pool)
+    expect_equal(pool.tokens[1, 0, :4], [1509, 1519, 1529, 1539])
 
 
 @check("server-wide lookup", 'leave "lookup_scope" out of --speculative-config')

@@ -7,6 +7,7 @@ import torch
 from vllm.platforms import current_platform
 
 from vllm_accel.compilation.manager import RoleGraphManager
+from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.observability import startup
 from vllm_accel.round.capture import RoundGraphs
@@ -48,6 +49,8 @@ def log_table(runner: "AccelModelRunner") -> None:
     name = torch.get_device_module(runner.device).get_device_name(runner.device.index)
     drafter, max_num_seqs = startup.describe_drafter(config), config.scheduler_config.max_num_seqs
     if config.speculative_config is not None:
+        if config.speculative_config.custom_method == LOOKUP:
+            drafter += f"\nsuccessors: {runner.successors_status}"
         drafter += f"\ndraft trees: {runner.trees or f'off, {why_no_trees(runner)}'}"
     device = f"{runner.device} ({name})"
     startup.log_table(

@@ -11,6 +11,7 @@ from vllm_accel.round.shape import RoundShape
 from vllm_accel.round.tree_verify import TreeVerifier
 from vllm_accel.round.trees import Trees
 from vllm_accel.scheduling.shape import DraftShape
+from vllm_accel.scheduling.trees import can_pay
 from vllm_accel.worker.v2.features import obstacle
 
 if TYPE_CHECKING:
@@ -29,14 +30,30 @@ def why_no_trees(runner: "AccelModelRunner") -> str | None:
         return "not asked for" if asked is None else f"tree_nodes is {asked}"
     if feature := obstacle(runner, Gain.TREES):
         return f"not supported with {feature.name}"
-    return None if _tree_shapes(runner) else "no full graph has room for one"
+    if not (shapes := planned_tree_shapes(runner)):
+        return "no full graph has room for one"
+    return _why_too_dear(runner, smallest=shapes[-1])
+
+
+def _why_too_dear(runner: "AccelModelRunner", smallest: RoundShape) -> str | None:
+    """Judged by the times of the fused pass's trial. Without those, `auto` tries trees live."""
+    verdicts = runner.fused_target.verdicts
+    timed = [verdicts.get((shape.rows, shape.verify_len)) for shape in (smallest.chain, smallest)]
+    seconds = [each.fused_seconds if each.wins else each.stock_seconds for each in timed if each]
+    asked = SpeculationOptions.of(runner.vllm_config).tree_nodes is not None
+    if asked or len(seconds) < len(timed) or can_pay(*seconds):
+        return None
+    return (
+        f"they would not pay: the target's pass takes {seconds[0] * 1000:.1f} ms for a chain and "
+        f'{seconds[1] * 1000:.1f} ms for a tree. "tree_nodes" asks for them all the same'
+    )
 
 
 def build_trees(runner: "AccelModelRunner") -> Trees | None:
     speculator, states = runner.accel_speculator, runner.req_states
     if speculator is None or why_no_trees(runner):
         return None
-    shapes = _tree_shapes(runner)
+    shapes = planned_tree_shapes(runner)
     max_tokens = max(shape.num_tokens for shape in shapes)
     storage = TreeStorage(states.max_num_reqs, max_tokens, runner.device)
     pool = NodePool(
@@ -72,7 +89,7 @@ def _most_nodes(runner: "AccelModelRunner") -> int:
     return nodes if nodes > runner.num_speculative_steps else 0
 
 
-def _tree_shapes(runner: "AccelModelRunner") -> list[RoundShape]:
+def planned_tree_shapes(runner: "AccelModelRunner") -> list[RoundShape]:
     """Trees have the full depth, and the row counts of the chains of that depth."""
     config, nodes = runner.vllm_config, _most_nodes(runner)
     depth, auto = config.num_speculative_tokens, SpeculationOptions.of(config).auto_depth

@@ -27,6 +27,7 @@ from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.compilation.sizes import max_captured_all_reduces
 from vllm_accel.config.drafter_checks import layout_of
+from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.logger import logger
 from vllm_accel.observability.metrics import Sample
 from vllm_accel.observability.startup import note_downgrade
@@ -169,11 +170,15 @@ class AccelWorker(Worker):
     def _maybe_activate_jit_monitor(self) -> None:
         """vLLM's last call of its warm-up, after graph capture."""
         from vllm_accel.worker.v2.warmup.cases import warm_up
+        from vllm_accel.worker.v2.warmup.successors import fill_successors
 
         config = self.vllm_config
         generates = config.model_config.runner_type == "generate" and not config.is_mm_encoder_only
+        runner = self.model_runner
+        if generates and SpeculationOptions.of(config).successors:
+            runner.successors_status = fill_successors(self, runner)
         if config.kernel_config.enable_jit_warmup and generates:
-            warm_up(self, self.model_runner)
+            warm_up(self, runner)
         if find_spec("triton.knobs"):
             super()._maybe_activate_jit_monitor()
         else:  # triton-ascend 3.2

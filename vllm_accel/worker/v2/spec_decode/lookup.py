@@ -40,7 +40,8 @@ class LookupSpeculator(AccelSpeculator):
         return LookupAlone(self.lookup, self._drafts)
 
     def tree_drafter(self, pool: NodePool) -> TreeDrafter:
-        return TreeDrafter(LookupGrower(self.drafter(), pool), pool, lookup=None)
+        grower = LookupGrower(self.drafter(), self.lookup.successors, pool)
+        return TreeDrafter(grower, pool, lookup=None)
 
     def add_trials(self, output: AsyncModelRunnerOutput) -> AsyncModelRunnerOutput:
         return output if self._trials is None else self._trials.add_to(output)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_committable_kv_blocks
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 from vllm.v1.worker.gpu_worker import Worker
@@ -52,7 +54,7 @@ class WarmupRunner:
         if names:
             prefill = SchedulerOutput.make_empty()
             for name in names:
-                self._add_prompt(prefill, name, 0, PROMPT_LEN, sampling)
+                self._add_prompt(prefill, name, [0] * PROMPT_LEN, sampling)
             self._execute(prefill, depth)
 
         step = SchedulerOutput.make_empty()
@@ -66,17 +68,47 @@ class WarmupRunner:
             if drafts:
                 step.scheduled_spec_decode_tokens[name] = [0] * drafts
         if batch.prompt:
-            self._add_prompt(step, "_accel_warmup_prompt", batch.cached, batch.prompt, sampling)
+            token_ids = [0] * (batch.cached + batch.prompt)
+            self._add_prompt(step, "_accel_warmup_prompt", token_ids, sampling, batch.cached)
         self._execute(step, depth)
+        self._finish(step)
 
+    def max_prompts(self, length: int) -> int:
+        """How many prompts of this length fit in one step, each with blocks of its own."""
+        runner = self._runner
+        groups, tokens = runner.kv_cache_config.kv_cache_groups, length + runner.decode_query_len
+        blocks = max(1, sum(self._count_blocks(tokens, group) for group in groups))
+        # The graphs have taken some of the memory that was free for blocks.
+        in_cache = num_committable_kv_blocks(runner) // 2 // blocks
+        return int(max(1, min(runner.max_num_reqs, runner.max_num_tokens // length, in_cache)))
+
+    def prompt_logprobs(self, prompts: list[list[int]], count_each: int) -> list[LogprobsTensors]:
+        """Read `prompts` in one step. Returns the best tokens at each position but the first."""
+        self._block_numbers = count()
+        sampling = SamplingParams(temperature=0, seed=0, prompt_logprobs=count_each)
+        step = SchedulerOutput.make_empty()
+        for row, prompt in enumerate(prompts):
+            self._add_prompt(step, f"_accel_warmup_{row}", prompt, sampling)
+        output = self._execute(step, self._runner.num_speculative_steps)
+        if isinstance(output, AsyncModelRunnerOutput):
+            output = output.get_output()
+        self._finish(step)
+        return [output.prompt_logprobs_dict[request.req_id] for request in step.scheduled_new_reqs]
+
+    def _finish(self, step: SchedulerOutput) -> None:
         end = SchedulerOutput.make_empty()
         end.finished_req_ids = set(step.num_scheduled_tokens)
         self._worker.execute_model(end)
 
     def _add_prompt(
-        self, step: SchedulerOutput, name: str, cached: int, tokens: int, sampling: SamplingParams
+        self,
+        step: SchedulerOutput,
+        name: str,
+        token_ids: list[int],
+        sampling: SamplingParams,
+        cached: int = 0,
     ) -> None:
-        token_ids = [0] * (cached + tokens)
+        tokens = len(token_ids) - cached
         block_ids = self._blocks(len(token_ids) + self._runner.decode_query_len)
         step.num_scheduled_tokens[name] = tokens
         if cached:
@@ -119,10 +151,11 @@ class WarmupRunner:
         ensure_kv_cache_blocks(self._runner, 1 + max(sum(blocks, []), default=0))
         return blocks
 
-    def _execute(self, step: SchedulerOutput, depth: int) -> None:
+    def _execute(self, step: SchedulerOutput, depth: int) -> Any:
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
         step.num_spec_tokens_to_schedule = depth
         self._worker.execute_model(step)
-        self._worker.sample_tokens(None)
+        output = self._worker.sample_tokens(None)
         # The runner reuses its staging buffers, trusting the engine to wait for each step.
         torch.accelerator.synchronize()
+        return output
