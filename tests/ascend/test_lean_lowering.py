@@ -9,28 +9,23 @@ from tests.ascend.test_lowering import assert_all_lower, recording
 
 def test_the_lean_kernels_lower(device):
     from vllm_accel.drafters.lean.advance import advance
-    from vllm_accel.drafters.lean.kernels import (
-        BLOCK,
-        argmax_candidates,
-        top_candidates,
-    )
-    from vllm_accel.drafters.lean.request_vocab import RequestVocab
+    from vllm_accel.drafters.lean.block_kernels import Term, block_candidates
+    from vllm_accel.drafters.lean.greedy_head import BLOCK
+    from vllm_accel.drafters.lean.kernels import argmax_candidates
 
     def zeros(*shape, dtype=torch.int32):
         return torch.zeros(shape, dtype=dtype, device=device)
 
-    ints, longs, own = zeros(2), zeros(2, dtype=torch.int64), RequestVocab(2, 248_320, device)
+    ints, longs = zeros(2), zeros(2, dtype=torch.int64)
     with recording() as launches:
-        own.add_recent(longs, ints, ints, longs, recent=8)
-        for width, blocks, table, dtype in (
-            (576, 6, own.table, torch.bfloat16),  # SmolLM2
-            (4096, 16, None, torch.float16),  # an EAGLE-3 head
-            (8192, 31, own.table, torch.bfloat16),  # the widest model, and Qwen3.5's vocabulary
+        for width, blocks, dtype in (
+            (576, 24, torch.bfloat16),  # SmolLM2
+            (4096, 16, torch.float16),  # an EAGLE-3 head
+            (8192, 122, torch.bfloat16),  # the widest model, and Qwen3.5's vocabulary
         ):
             hidden, rough = zeros(2, width, dtype=dtype), zeros(2, blocks * BLOCK, dtype=dtype)
-            candidates = top_candidates(
-                rough, zeros(blocks, BLOCK), ints, hidden, hidden, longs, table
-            )
+            logits = Term(rough, hidden, hidden)
+            candidates = block_candidates(zeros(blocks, BLOCK), ints, logits, None)
             argmax_candidates(candidates)
             speculator = SimpleNamespace(
                 input_buffers=SimpleNamespace(input_ids=ints, positions=longs, seq_lens=ints),
@@ -45,5 +40,5 @@ def test_the_lean_kernels_lower(device):
                 max_model_len_gpu=zeros(),
             )
             advance(speculator, 0, 2, candidates, hidden)
-    assert len({launch["name"] for launch in launches}) == 4
+    assert len({launch["name"] for launch in launches}) == 3
     assert_all_lower(launches)

@@ -19,7 +19,7 @@ SETUP = Setup(
     speculation={"lean_drafter": True, "lookup": True},
     auto=True,
     warm_up=True,
-    at_start=(lean.large_vocabulary, lookup.heads_kept),
+    at_start=(lean.small_blocks, lookup.heads_kept),
 )
 
 
@@ -36,7 +36,7 @@ def check_head(engine, reference):
 
 
 def test_the_log_says_what_was_quantised(engine):
-    said = "quantised 5 of 5 linear layers and the LM head (384 of 512 rows and each request's own)"
+    said = "quantised 5 of 5 linear layers and the LM head (all 512 rows)"
     assert said in engine.log.read_text()
 
 
@@ -64,7 +64,6 @@ def test_drafts_follow_the_depth(check_head):
 
 
 def test_acceptance_stays_close_to_the_full_drafters(engine, reference, check_head):
-    """A random model has no frequent tokens, so only those in the active set can count."""
     tokens = 32 if engine.device.simulated else 160
     run = check_head([Ask(prompt(12, seed), tokens) for seed in range(4)])
     ours = full = 0
@@ -73,18 +72,24 @@ def test_acceptance_stays_close_to_the_full_drafters(engine, reference, check_he
         rounds = [r for r in reply.rounds if r.known < len(sequence)]
         logits = reference.full.draft_logits(sequence, engine.models.forward(reply)[1], rounds)
         for round_, best in zip(rounds, logits[:, 0].argmax(1).tolist(), strict=True):
-            if reference.active(sequence[: round_.known])[sequence[round_.known]]:
-                ours += round_.accepted > 0
-                full += best == sequence[round_.known]
+            ours += round_.accepted > 0
+            full += best == sequence[round_.known]
     assert full > 10 and ours >= 0.8 * full, f"{ours} first drafts were right, against {full}"
 
 
-def test_a_requests_own_tokens_are_drafted_and_no_others(reference, check_head):
-    rare = (~reference.frequent).nonzero().flatten().tolist()
-    run = check_head([Ask(rare[::2], 24), Ask(rare[1::2], 24)], partial(conditions.chunks_of, 32))
-    drafted = [{d for r in reply.rounds for d in r.drafts} & set(rare) for reply in run.replies]
-    for reply, own in zip(run.replies, drafted, strict=True):
-        assert own and own <= set(reply.sequence)
+def copy_timed_as_slower(host):
+    """Graphs keep what they were captured with, so this needs the eager drafter."""
+    return patch.object(host.runner.speculator.greedy_head, "max_drafts", 0)
+
+
+def test_the_models_own_lm_head_serves_where_it_is_faster(engine, check_head, reference):
+    asks = [Ask(prompt(3), 8), Ask(prompt(8), 8)]
+    during = conditions.eager_drafter, lean.head_rows_noted
+    assert 2 in check_head(asks, *during, steady=[EAGER_DRAFTER]).notes["head_rows"]
+    # With a block for each token, the reference picks by exact logits.
+    with patch.object(reference, "_blocks", [[token] for token in range(VOCAB_SIZE)]):
+        run = check_head(asks, *during, copy_timed_as_slower, steady=[EAGER_DRAFTER])
+    assert not run.notes["head_rows"]
 
 
 def test_a_reload_refreshes_the_copies(check_head):

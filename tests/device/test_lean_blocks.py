@@ -23,15 +23,12 @@ RANK = 128
 
 
 @pytest.mark.parametrize(("rows", "ranks"), [(VOCAB_SIZE, 1), (VOCAB_SIZE, 2), (300, 1)])
-def test_each_draft_of_a_chain_follows_from_the_last(
-    where, matmul, heads, rows, ranks, monkeypatch
-):
+def test_each_draft_of_a_chain_follows_from_the_last(where, matmul, heads, rows, ranks):
     """Half of each chosen token's logit comes from the hidden state, and half from the bias."""
-    from vllm_accel.drafters.lean import block as lean
     from vllm_accel.drafters.lean import block_kernels as kernels
+    from vllm_accel.drafters.lean.greedy_head import GreedyHead
     from vllm_accel.drafters.lean.kernels import argmax_candidates
 
-    monkeypatch.setattr(lean, "BLOCK", 128)
     weight, projection, tokens = (
         normal(where, rows, WIDTH),
         normal(where, rows, RANK),
@@ -40,7 +37,7 @@ def test_each_draft_of_a_chain_follows_from_the_last(
     table = nn.Embedding(VOCAB_SIZE, RANK, _weight=normal(where, VOCAB_SIZE, RANK))
     markov = SimpleNamespace(markov_w1=table, markov_w2=SimpleNamespace(weight=projection))
     shards = [heads.Shard(Drafter(weight, tokens, r, ranks), VOCAB_SIZE) for r in range(ranks)]
-    ours = [lean.BlockHead(shard, matmul, markov) for shard in shards]
+    ours = [GreedyHead(shard, matmul, markov) for shard in shards]
     tokens = torch.arange(rows) if tokens is None else tokens
     hidden, anchors = normal(where, 6, WIDTH), torch.tensor([5, 900]).to(where)
 
@@ -69,14 +66,14 @@ def test_each_draft_of_a_chain_follows_from_the_last(
 
 
 def test_with_a_markov_head_of_rank_0_each_draft_is_its_own_best_token(where, matmul, heads):
-    from vllm_accel.drafters.lean.block import BlockHead
+    from vllm_accel.drafters.lean.greedy_head import GreedyHead
     from vllm_accel.worker.v2.spec_decode.block.speculator import AccelDSparkSpeculator
 
     empty = SimpleNamespace(markov_w1=nn.Embedding(VOCAB_SIZE, 0))
     speculator = SimpleNamespace(model=SimpleNamespace(model=SimpleNamespace(markov_head=empty)))
     weight, wanted = normal(where, VOCAB_SIZE, WIDTH), torch.tensor([[5, 900, 7], [64, 1, 333]])
     shard = heads.Shard(Drafter(weight), VOCAB_SIZE)
-    head = BlockHead(shard, matmul, AccelDSparkSpeculator._markov_head(speculator))
+    head = GreedyHead(shard, matmul, AccelDSparkSpeculator._markov_head(speculator))
     drafts = torch.full((2, 5), -1).to(where)
     head.best_chain(weight[wanted.flatten().to(where)], drafts[:, 4], drafts[:, :3])
     assert drafts.tolist() == [[*row, -1, -1] for row in wanted.tolist()]
@@ -84,6 +81,8 @@ def test_with_a_markov_head_of_rank_0_each_draft_is_its_own_best_token(where, ma
 
 @pytest.mark.parametrize("applies_norm", [True, False])
 def test_a_shared_heads_norm_is_applied_if_the_model_applies_it(where, matmul, heads, applies_norm):
+    from vllm_accel.drafters.lean.greedy_head import GreedyHead
+
     drafter = Drafter(normal(where, 288, WIDTH) / 16)
     scale, plain = normal(where, WIDTH), drafter.compute_logits
     drafter.layer = nn.ModuleDict({"shared_head": nn.ModuleDict({"head": drafter.lm_head})})
@@ -95,8 +94,7 @@ def test_a_shared_heads_norm_is_applied_if_the_model_applies_it(where, matmul, h
     shard, hidden = heads.Shard(drafter, 288), normal(where, 8, WIDTH)
     expected = drafter.compute_logits(hidden)
     assert error(heads.SamplingHead(shard, matmul).logits(hidden), expected) < 0.15
-    rows = torch.zeros(8, dtype=torch.int64).to(where)
-    scores = heads.GreedyHead(shard, matmul, 1, None).top_candidates(hidden, rows)[:, ::2]
+    scores = GreedyHead(shard, matmul).block_bests(hidden)[:, ::2]
     assert error(scores.amax(1), expected.amax(1)) < 0.05
 
 

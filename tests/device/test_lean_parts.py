@@ -1,10 +1,9 @@
 """The lean drafter's matmul, layers, heads and kernels, with no engine."""
 
-import random
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -37,12 +36,12 @@ def matmul(where):
 
 @pytest.fixture
 def heads(where, monkeypatch):
-    """The module, with a tiny vocabulary counting as large: a core of 300 in three blocks."""
-    from vllm_accel.drafters.lean import kernels
+    """The module, with blocks so small that a tiny vocabulary has several."""
+    from vllm_accel.drafters.lean import greedy_head
     from vllm_accel.drafters.lean import lm_head as head
 
-    monkeypatch.setattr(head, "MIN_FREQUENT_VOCAB", 300)
-    monkeypatch.setattr(kernels, "BLOCK", 128)
+    monkeypatch.setattr(greedy_head, "BLOCK", 128)
+    monkeypatch.setattr(greedy_head, "_ROWS_AT_ONCE", 192)
     return head
 
 
@@ -102,7 +101,7 @@ def test_the_original_serves_from_the_width_at_which_it_was_faster(where, matmul
         timing, "time_from_graphs", lambda *both: measure(*both) and verdicts.pop(0)
     )
     copy = matmul(weight)
-    copy.choose_row_limit(weight)
+    assert copy.choose_row_limit(weight) == copy.choose_row_limit(weight) == 8
     for rows, sign in ((8, 1), (9, -1)):
         x = normal(where, rows, 2048)
         assert error(copy(x, -weight), sign * x @ weight.T) < 0.15
@@ -237,78 +236,48 @@ def test_the_sampling_head_gives_every_logit(where, matmul, heads, rows, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("rows", [VOCAB_SIZE, 800, 300])
-def test_the_greedy_head_finds_any_active_token_and_no_other(where, matmul, heads, rows, ranks):
+def test_the_greedy_head_finds_any_token_before_and_after_a_reload(
+    where, matmul, heads, rows, ranks
+):
+    from vllm_accel.drafters.lean.greedy_head import GreedyHead
     from vllm_accel.drafters.lean.kernels import argmax_candidates
 
     weight, tokens = normal(where, rows, WIDTH), some_tokens(rows)
     token_of = list(range(rows)) if tokens is None else tokens.tolist()
-    shards = [
-        heads.Shard(Drafter(weight, tokens, rank, ranks), VOCAB_SIZE) for rank in range(ranks)
-    ]
-    high_ids_first = -np.arange(VOCAB_SIZE)
-    ours = [heads.GreedyHead(shard, matmul, 3, lambda: high_ids_first) for shard in shards]
-    for head in ours:
-        if head.request_vocab:
-            head.request_vocab.add_request(1, token_of[10:40])
-            head.request_vocab.add_request(2, token_of[:1])
-    # (slot, the row that the hidden state points at, whether it is active in a cut-down head)
-    cases = [(0, rows - 1, True), (2, rows - 99, True), (1, 10, True), (1, 39, True)]
-    cases += [(2, 0, True), (2, 10, False), (0, 0, False), (1, 40, False)]
-    slots = torch.tensor([*(slot for slot, _, _ in cases), -1], device=where)
-    hidden = torch.stack([*(weight[row] for _, row, _ in cases), weight[0] * torch.nan])
-    candidates = together(heads, [lambda h=h: h.top_candidates(hidden, slots) for h in ours])
-    *drafts, from_nan = argmax_candidates(candidates).tolist()
-    for draft, (_, row, active) in zip(drafts, cases, strict=True):
-        assert (draft == token_of[row]) == (active or rows == 300) and draft in token_of
-    assert from_nan in token_of
+    drafters = [Drafter(weight, tokens, rank, ranks) for rank in range(ranks)]
+    ours = [GreedyHead(heads.Shard(drafter, VOCAB_SIZE), matmul) for drafter in drafters]
+    wanted = [*range(0, rows, 97), rows - 1]
+    for sign in (1, -1):
+        hidden = sign * torch.stack([*(weight[row] for row in wanted), weight[0] * torch.nan])
+        candidates = together(heads, [partial(head.block_bests, hidden) for head in ours])
+        *drafts, from_nan = argmax_candidates(candidates).tolist()
+        assert drafts == [token_of[row] for row in wanted] and from_nan in token_of
+        for drafter, head in zip(drafters, ours, strict=True):
+            drafter.lm_head.weight.neg_()
+            head._rows.zero_()  # as after a sleep that discarded the weights
+            head.refresh()
 
 
 def test_exact_scores_decide_between_blocks(where, matmul, heads):
-    """Neighbours in rank that differ by less than rounding does."""
-    from vllm_accel.drafters.lean.kernels import argmax_candidates
+    """Neighbours that differ by less than rounding does."""
+    from vllm_accel.drafters.lean.greedy_head import GreedyHead
 
     weight = normal(where, 256, WIDTH)
     weight[1::2] = weight[::2] + normal(where, 128, WIDTH) / 50
     drafter, hidden = Drafter(weight), weight[:48:2].contiguous()
-    head = heads.GreedyHead(heads.Shard(drafter, VOCAB_SIZE), matmul, 1, None)
-    drafts = argmax_candidates(
-        head.top_candidates(hidden, torch.zeros(24, dtype=torch.int64, device=where))
-    )
+    drafts = GreedyHead(heads.Shard(drafter, VOCAB_SIZE), matmul).best_tokens(hidden)
     assert torch.equal(drafts.cpu(), drafter.compute_logits(hidden).argmax(1))
 
 
-def test_own_tokens_are_a_ring_of_distinct_rare_tokens(where, monkeypatch):
-    from vllm_accel.drafters.lean import request_vocab
+def test_a_rank_takes_the_lowest_row_limit_that_any_rank_timed(where, matmul, heads):
+    from vllm_accel.drafters.lean.greedy_head import GreedyHead
 
-    monkeypatch.setattr(request_vocab, "CAPACITY", 8)
-    rng, own, rare = random.Random(0), request_vocab.RequestVocab(3, 40, where), np.arange(15, 35)
-    own.set_rare_tokens(rare, rare + 100)
-    expected = {}
-
-    def some(count):
-        return rng.choices([*range(40), -200, 70_000], k=count)
-
-    for turn in range(30):
-        if turn < 3 or turn % 7 == 0:
-            tokens = some(rng.choice([0, 5, 60]))
-            own.add_request(turn % 3, tokens)
-            expected[turn % 3] = [*dict.fromkeys(t for t in tokens[::-1] if t in rare)][:8][::-1]
-        slots = [*rng.sample(sorted(expected), min(2, len(expected))), -1]
-        queries, lasts = [some(6) for _ in slots], [rng.randrange(6) for _ in slots]
-        own.add_recent(
-            torch.tensor(slots, device=where),
-            torch.tensor(queries, dtype=torch.int32, device=where).flatten(),
-            6 * torch.arange(len(slots) + 1, dtype=torch.int32, device=where),
-            torch.tensor([6 * row + last for row, last in enumerate(lasts)], device=where),
-            recent=4,
-        )
-        for slot, query, last in zip(slots[:-1], queries, lasts, strict=False):
-            for token in query[: last + 1][-4:]:
-                if token in rare and token not in expected[slot]:
-                    expected[slot] = [*expected[slot], token][-8:]
-        for slot, tokens in expected.items():
-            count, *ring = own.table[slot].tolist()
-            assert sorted(ring[:count]) == sorted(token + 100 for token in tokens)
+    weight = normal(where, VOCAB_SIZE, WIDTH)
+    shards = [heads.Shard(Drafter(weight, None, rank, 2), VOCAB_SIZE) for rank in range(2)]
+    ours = [GreedyHead(shard, matmul) for shard in shards]
+    with patch.object(matmul, "choose_row_limit", side_effect=[8, 32]):  # the last rank's first
+        together(heads, [head.choose_row_limit for head in ours])
+    assert ours[0].max_drafts == 8
 
 
 def test_advance_writes_what_vllms_kernels_write(where):

@@ -7,15 +7,17 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import checks, conditions, lean, rank_lean, scenarios, scripted_server
+from tests.device.kit import checks, conditions, lean, lookup, rank_lean, scenarios, scripted_server
 from tests.device.kit.checks import EAGER, PIECEWISE, ROUND
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS
 from tests.device.kit.rank_server import RanksServer
 from tests.device.kit.records import Ask, prompt
+from tests.device.kit.targets import VOCAB_SIZE
 
 pytestmark = [pytest.mark.devices(2), pytest.mark.extended]
 ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"data_parallel_size": 2, "enable_expert_parallel": True}
+ARGUMENTS["worker_cls"] = rank_lean.WORKER
 # So a lone request is padded for the target and not for the drafter, and so is an idle rank.
 WIDE_ONLY = {"decode_cudagraph_capture_request_sizes": [2]}
 ARGUMENTS["compilation_config"] = FEW_GRAPHS["compilation_config"] | WIDE_ONLY
@@ -144,8 +146,10 @@ def test_a_steady_step_has_one_wait(engine):
 
 def test_lookup_drafts_a_loop_beside_an_idle_rank(engine):
     ask = Ask(prompt(4), 16, sampling={"logit_bias": {7: 100.0}})
-    with rank_lean.drafts_unjudged():
-        _, busy = RanksServer.check(engine, [ask], places=[1]).notes["ranks"]
+    with rank_lean.judged_as_lean(engine):
+        run = RanksServer.check(engine, [ask], lookup.heads_noted, places=[1])
+    assert lookup.check_drafts(run, VOCAB_SIZE)["lookup", "accepted"] >= 6
+    _, busy = run.notes["ranks"]
     assert busy.report["draft_sources"]["lookup"]["accepted"] >= 6
 
 

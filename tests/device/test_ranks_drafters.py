@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.device.kit import block_scenarios, checks, lean
+from tests.device.kit import block_scenarios, lean, lookup, rank_lean
 from tests.device.kit.block_drafters import DEPTH
 from tests.device.kit.engine import Setup
 from tests.device.kit.rank_host import FEW_GRAPHS, TensorParallelEngine
@@ -17,25 +17,30 @@ ENGINE = TensorParallelEngine
 SETUP = Setup(
     Recipe("qwen3", "dspark"),
     DEPTH,
-    FEW_GRAPHS | {"tensor_parallel_size": 2},
+    FEW_GRAPHS | {"tensor_parallel_size": 2, "worker_cls": rank_lean.WORKER},
     speculation={"lean_drafter": True, "lookup": True, "lookup_scope": "server"},
     mixed=block_scenarios.MIXED,
 )
 
 
-def test_each_rank_scores_its_own_rows_of_the_lean_lm_head(engine):
+@pytest.fixture(autouse=True)
+def rounded_drafter(engine):
     blocks = torch.arange(VOCAB_SIZE).view(2, -1).tolist()  # Each rank's rows are one block.
     reference = engine.models.drafter.lean(engine.device, blocks, ranks=2)
     with patch.object(engine.models, "drafter", reference):
-        run = engine.check([Ask(prompt(14), 12), Ask(prompt(19), 8, start=2)], lean.head_only)
+        yield
+
+
+def test_each_rank_scores_its_own_rows_of_the_lean_lm_head(engine):
+    run = engine.check([Ask(prompt(14), 12), Ask(prompt(19), 8, start=2)], lean.head_only)
     assert run.acceptance > 0.2
 
 
 def test_an_earlier_reply_overrules_the_drafter_only_for_its_own_cache_salt(engine):
     def whole_rounds(salt):
         ask = Ask(prompt(11), 20, sampling={"frequency_penalty": 2.0}, cache_salt=salt)
-        with patch.multiple(checks, _draft_faults=lambda *_: [], _rate_faults=lambda _: []):
-            return sum(round_.accepted == DEPTH for round_ in engine.check([ask]).rounds)
+        run = engine.check([ask], lookup.heads_noted)
+        return sum(round_.accepted == DEPTH for round_ in run.rounds)
 
     first = whole_rounds("one")
     assert whole_rounds("one") >= first + 2

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import checks, conditions, lean, rank_lean, scenarios
+from tests.device.kit import checks, conditions, lean, lookup, rank_lean, scenarios
 from tests.device.kit.checks import ROUND
 from tests.device.kit.engine import EngineError, hybrid_setup
 from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS, TensorParallelEngine
@@ -31,22 +31,23 @@ SETUP = replace(
 class ENGINE(TensorParallelEngine):
     def check(self, asks, *during, **how):
         """With lookup silent, so that every draft can be judged."""
-        with rank_lean.judged_as_lean(self, self.blocks):
+        with rank_lean.judged_as_lean(self):
             return super().check(asks, lean.head_only, *during, **how)
 
-    def check_unjudged(self, *args, **how):
-        with rank_lean.drafts_unjudged():
-            return super().check(*args, **how)
+    def check_with_lookup(self, asks, *during):
+        """The drafter's drafts are judged by the reference, and lookup's by its rule."""
+        with rank_lean.judged_as_lean(self):
+            run = super().check(asks, lookup.heads_noted, *during)
+        lookup.check_drafts(run, VOCAB_SIZE)
+        return run
 
     def start(self):
         super().start()
-        self.ranks = self.check_unjudged([Ask(prompt(3), 6)], rank_lean.blocks_noted).notes["ranks"]
-        self.blocks = [block for seen in self.ranks for block in seen.run.notes["blocks"]]
+        self.ranks = self.check([Ask(prompt(3), 6)]).notes["ranks"]
 
 
-def test_each_rank_has_its_own_device_and_part_of_the_head(engine):
+def test_each_rank_has_its_own_device(engine):
     assert [seen.device for seen in engine.ranks] == [0, 1]
-    assert len(set(sum(engine.blocks, []))) == VOCAB_SIZE * 3 // 4
 
 
 @scenarios.both_paths
@@ -65,7 +66,7 @@ def test_text_and_drafts_as_the_depth_changes_and_slots_are_reused(engine, path,
 
 def test_ranks_draw_alike_without_a_seed(engine):
     """Only the first rank's tokens are heard, and the other's must be the same."""
-    engine.check_unjudged([Ask(prompt(4), 5, sampling={"temperature": 1.0})])
+    engine.check_with_lookup([Ask(prompt(4), 5, sampling={"temperature": 1.0})])
 
 
 def second_rank_sums_wrongly(host):
@@ -84,7 +85,7 @@ def test_ranks_choose_alike_though_their_sums_differ(engine):
     """HCCL's ranks may round a sum differently, so no choice may come from ungathered values."""
     asks = [Ask(prompt(4), 10), Ask(prompt(5), 10, sampling={"temperature": 1.0})]
     with patch.object(checks, "check_run"):  # the ranks' tokens and drafts are still compared
-        assert engine.check_unjudged(asks, second_rank_sums_wrongly).rounds
+        assert engine.check_with_lookup(asks, second_rank_sums_wrongly).rounds
 
 
 def test_a_last_chunk_shaped_like_a_decode_step_on_lagging_devices(engine):
@@ -94,7 +95,7 @@ def test_a_last_chunk_shaped_like_a_decode_step_on_lagging_devices(engine):
 
 def test_lookup_drafts_a_loop_on_every_rank(engine):
     ask = Ask(prompt(4), 16, sampling={"logit_bias": {7: 100.0}})
-    for seen in engine.check_unjudged([ask]).notes["ranks"]:
+    for seen in engine.check_with_lookup([ask]).notes["ranks"]:
         assert seen.report["draft_sources"]["lookup"]["accepted"] >= 6
 
 

@@ -1,6 +1,5 @@
-"""The lean drafter's rounding, and its choice of a vocabulary's core."""
+"""The lean drafter's rounding."""
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,7 +7,6 @@ from hypothesis import strategies as st
 
 from vllm_accel.backends import low_precision
 from vllm_accel.backends.low_precision import round_weight
-from vllm_accel.drafters.lean.frequent_vocab import rank_tokens
 
 
 def restored(weight, bits, group):
@@ -57,28 +55,3 @@ def test_chunks_change_nothing_and_the_weight_is_only_read(monkeypatch):
     monkeypatch.setattr(low_precision, "_CHUNK", 200)
     assert torch.equal(restored(weight, 4, 64), whole)
     assert torch.equal(weight, normal(7, 256))
-
-
-def core_of(texts, size, special=(), vocab_size=None):
-    ranks = rank_tokens(vocab_size or len(texts), texts, special)
-    return set(np.argsort(ranks, kind="stable")[:size].tolist())
-
-
-def test_every_script_gets_its_lowest_ids_into_the_core():
-    scripts = {" word": 6000, "汉字": 2000, " слово": 400, " für": 200}
-    texts = [text for text, count in scripts.items() for _ in range(count)]
-    core, start = core_of(texts, len(texts) // 4), 0
-    for count in scripts.values():
-        kept = sorted(token - start for token in core if start <= token < start + count)
-        assert kept == list(range(len(kept))) and len(kept) > count / 5
-        start += count
-
-
-def test_special_tokens_and_single_characters_come_first_wherever_they_lie():
-    texts = [" word"] * 100 + ["7", " ,", "\n\n", "<|end|>"]
-    assert core_of(texts, 4, special=[103, 5000]) == {100, 101, 102, 103}
-
-
-def test_ids_without_text_come_last_in_order():
-    assert core_of([" word"] * 10, 12, vocab_size=50) == set(range(12))
-    assert core_of([], 3, special=[40], vocab_size=50) == {0, 1, 40}

@@ -14,8 +14,8 @@ def test_the_two_stage_pick_passes_and_the_exact_pick_may_not():
     head, hidden = torch.randn(512, 256, generator=seeded), torch.randn(3000, 256, generator=seeded)
     head /= 16  # so that the logits have a standard deviation of 1
     exact, approx = hidden @ head.T, hidden @ rounded(head, SimpleNamespace(kind="cuda")).T
-    blocks, own = torch.arange(384).view(3, 128), torch.arange(512) >= 500
-    scores = two_stage_scores(exact, approx, blocks.tolist(), own, MARGIN)
+    blocks = torch.arange(512).view(4, 128)
+    scores = two_stage_scores(exact, approx, blocks.tolist(), MARGIN)
 
     def shortfall(values, picks):
         return values.amax(1) - values.gather(1, picks[:, None])[:, 0]
@@ -23,14 +23,13 @@ def test_the_two_stage_pick_passes_and_the_exact_pick_may_not():
     # The engine's own logits differ from the reference's by rounding.
     noise = 0.03 * (2 * torch.rand(exact.shape, generator=seeded) - 1)
     firsts = (approx + noise)[:, blocks].argmax(2) + blocks[:, 0]
-    scored = own.expand_as(exact).scatter(1, firsts, True)
+    scored = torch.zeros_like(exact, dtype=torch.bool).scatter(1, firsts, True)
     picks = (exact + noise).masked_fill(~scored, -torch.inf).argmax(1)
     assert shortfall(scores, picks).max() <= MARGIN
 
-    active = exact.masked_fill(~own.index_fill(0, blocks.flatten(), True), -torch.inf)
     # Judged by exact logits alone, a right pick needs a far wider margin.
-    assert shortfall(active, picks).max() > 3 * MARGIN
-    best, second = active.topk(2).indices.T
+    assert shortfall(exact, picks).max() > 3 * MARGIN
+    best, second = exact.topk(2).indices.T
     assert (shortfall(scores, best) > MARGIN).any()
-    clear = shortfall(active, second) > 0.3
+    clear = shortfall(exact, second) > 0.3
     assert (shortfall(scores, second)[clear] > MARGIN).float().mean() > 0.95

@@ -25,11 +25,15 @@ class LowPrecisionMatmul(ABC):
         """Why the kernel cannot take such a weight, if it cannot."""
 
     @abstractmethod
-    def load(self, weight: torch.Tensor) -> None:
-        """Copy new values in place, so that captured graphs see them."""
+    def load(self, weight: torch.Tensor, first_row: int = 0) -> None:
+        """Copy new values in place, so that captured graphs see them.
 
-    def choose_row_limit(self, original: torch.Tensor) -> None:  # noqa: B027
-        """Before capture, find out on this device from how many rows `original` is faster."""
+        `weight` may be a part of the rows, which starts at a multiple of 64.
+        """
+
+    @abstractmethod
+    def choose_row_limit(self, original: torch.Tensor) -> int:
+        """Before capture, find the most rows for which the copy is faster than `original`."""
 
     @abstractmethod
     def __call__(self, x: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:

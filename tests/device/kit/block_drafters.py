@@ -123,8 +123,8 @@ class BlockDrafter(nn.Module):
             return exact
         lm_head, markov_w2, blocks = self._lean_head
         approx = hidden @ lm_head.T + embeds @ markov_w2.T
-        margin, none = checks.TIE_MARGIN * exact.std(-1, keepdim=True), torch.tensor(False)
-        two_stage = two_stage_scores(exact, approx, blocks, none, margin)
+        margin = checks.TIE_MARGIN * exact.std(-1, keepdim=True)
+        two_stage = two_stage_scores(exact, approx, blocks, margin)
         # A wide batch uses the original LM head, so either pick is right.
         return torch.maximum(*(x - x.amax(-1, keepdim=True) for x in (exact, two_stage)))
 

@@ -7,11 +7,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.device.kit import checks, conditions, lean, scenarios
+from tests.device.kit import checks, conditions, lean, lookup, scenarios
 from tests.device.kit.block_drafters import DEPTH
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
-from tests.device.kit.targets import Recipe
+from tests.device.kit.targets import VOCAB_SIZE, Recipe
 
 MANAGERS = {"target": "full", "draft_decode": "full"}
 MIXED = {"target": "piecewise", "draft_decode": "full"}
@@ -26,20 +26,9 @@ both_paths = pytest.mark.parametrize(
 @contextmanager
 def small_lean_head(host):
     """At start-up: give the LM head several blocks, and leave a full batch to vLLM's own."""
-    from vllm_accel.drafters.lean import block as block_lean
-    from vllm_accel.worker.v2.spec_decode.block import speculator
+    from vllm_accel.drafters.lean import greedy_head
 
-    build = block_lean.BlockHead.__init__
-
-    def build_and_note(self, *args):
-        build(self, *args)
-        host.notes["blocks"] = self._rows.tolist()
-
-    patch.object(speculator, "MAX_DRAFTS", 2 * DEPTH).start()
-    with (
-        patch.object(block_lean, "BLOCK", 96),
-        patch.object(block_lean.BlockHead, "__init__", build_and_note),
-    ):
+    with lean.small_blocks(host, 96), patch.object(greedy_head, "MAX_DRAFTS", 2 * DEPTH):
         yield
 
 
@@ -57,7 +46,7 @@ def setup_of(method, **changes):
     settings = {
         "speculation": {"lean_drafter": True, "lookup": True},
         "auto": True,
-        "at_start": (small_lean_head,),
+        "at_start": (small_lean_head, lookup.heads_kept),
     }
     return Setup(Recipe("qwen3", method), DEPTH, arguments, mixed=MIXED, **settings | changes)
 
@@ -107,7 +96,8 @@ class BlockDrafting:
     def test_a_reload_refreshes_the_copies(self, check):
         check([Ask(prompt(15), 8)], lean.reloaded)
 
+    @pytest.mark.usefixtures("check")  # for its reference
     def test_lookup_drafts_a_loop_that_the_drafter_cannot_know(self, engine):
-        with patch.object(checks, "_draft_faults", lambda *_: []):
-            run = engine.check([Ask(prompt(4), 20, sampling={"logit_bias": {7: 100.0}})])
-        assert sum(round_.accepted == DEPTH for round_ in run.rounds) >= 3
+        ask = Ask(prompt(4), 20, sampling={"logit_bias": {7: 100.0}})
+        run = engine.check([ask], lookup.heads_noted)
+        assert lookup.check_drafts(run, VOCAB_SIZE)["lookup", "accepted"] >= 3 * DEPTH

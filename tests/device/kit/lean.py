@@ -7,37 +7,36 @@ from unittest.mock import patch
 import torch
 
 from tests.device.kit import checks
-from tests.device.kit.targets import VOCAB_SIZE
 from vllm_accel.backends.low_precision import round_weight
 
 SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 
 
 @contextmanager
-def small_blocks(host):
+def small_blocks(host, size=128):
     """At start-up: split the LM head into several blocks, and note the tokens of each."""
-    from vllm_accel.drafters.lean import kernels
-    from vllm_accel.drafters.lean.lm_head import GreedyHead
+    from vllm_accel.drafters.lean import greedy_head
 
-    choose = GreedyHead._choose_frequent_vocab
+    build = greedy_head.GreedyHead.__init__
 
-    def choose_and_note(self):
-        blocks = choose(self)
-        host.notes["blocks"] = self._tokens[blocks].tolist()
-        return blocks
+    def build_and_note(self, *args):
+        build(self, *args)
+        host.notes["blocks"] = self._tokens[self._rows].tolist()
 
-    patch.object(kernels, "BLOCK", 128).start()  # for good, since a reload reads it too
-    with patch.object(GreedyHead, "_choose_frequent_vocab", choose_and_note):
+    with (
+        patch.object(greedy_head, "BLOCK", size),
+        patch.object(greedy_head.GreedyHead, "__init__", build_and_note),
+    ):
         yield
 
 
 @contextmanager
-def large_vocabulary(host):
-    """At start-up: treat the tiny vocabulary as a large one, with its frequent tokens in blocks."""
-    from vllm_accel.drafters.lean import lm_head as head
-
-    with small_blocks(host), patch.multiple(head, MIN_FREQUENT_VOCAB=0, FREQUENT_VOCAB_SHARE=3 / 4):
+def head_rows_noted(host):
+    """Note the rows of each pass through the lean LM head, outside graphs."""
+    head = host.runner.speculator.greedy_head
+    with patch.object(head, "block_bests", wraps=head.block_bests) as calls:
         yield
+    host.notes["head_rows"] = [len(call.args[0]) for call in calls.call_args_list]
 
 
 def head_only(host):
@@ -104,15 +103,15 @@ def round_projections(layers, device, ranks=1):
             layer.weight.data = rounded(layer.weight, device, shards=shards)
 
 
-def two_stage_scores(exact, approx, blocks, own, margin, picks=1):
+def two_stage_scores(exact, approx, blocks, margin, picks=1):
     """Scores [..., vocab] in which the lean LM head's best `picks` are within `margin` of the best.
 
-    That head scores exactly the best of each block by `approx`, and the tokens in the mask `own`.
+    That head scores exactly the best of each block by `approx`.
     A near tie in `approx` lets any of the tied tokens stand for its block, so a pick need only
     beat the worst of them. A token also loses what it lacks to stand for its own block.
     """
-    behind = torch.full_like(exact, torch.inf).masked_fill(own, 0)
-    rivals = [exact.masked_fill(~own, -torch.inf).amax(-1)]
+    behind = torch.full_like(exact, torch.inf)
+    rivals = []
     for block in blocks:
         gaps = approx[..., block].amax(-1, keepdim=True) - approx[..., block]
         behind[..., block] = torch.minimum(behind[..., block], gaps)
@@ -124,12 +123,11 @@ def two_stage_scores(exact, approx, blocks, own, margin, picks=1):
 class LeanReference:
     """An EAGLE drafter of the kit with rounded layers, which picks as the lean LM head does.
 
-    `blocks` lists the tokens in each block of the frequent vocabulary.
+    `blocks` lists the tokens in each block of the LM head.
     """
 
     def __init__(self, full, blocks, device):
         self.full, self._blocks, self._exact = full, blocks, copy.deepcopy(full)
-        self.frequent = torch.isin(torch.arange(VOCAB_SIZE), torch.tensor(sum(blocks, [])))
         self._round_layers(self._exact, device)
         self._approx = copy.deepcopy(self._exact)
         self._approx.head.weight.data = rounded(full.head.weight, device)
@@ -138,9 +136,6 @@ class LeanReference:
         drafter.fc.weight.data = rounded(drafter.fc.weight, device, bits=8)
         round_projections(drafter.layer, device)
 
-    def active(self, tokens):
-        return self.frequent.index_fill(0, torch.tensor(tokens), True)
-
     def draft_logits(self, tokens, hidden_states, rounds, picks=None):
         """For a tree, `picks` says how many tokens the drafter gave after each round's drafts."""
         exact = self._exact.draft_logits(tokens, hidden_states, rounds)
@@ -148,12 +143,9 @@ class LeanReference:
         known = exact[0, 0].isfinite()  # EAGLE-3 has no rows for some tokens.
         margins = checks.TIE_MARGIN * exact[..., known].std(-1, keepdim=True)
         scores = []
-        for index, round_ in enumerate(rounds):
-            own = self.active(tokens[: round_.known]) & ~self.frequent & known
+        for index, margin in enumerate(margins):
             count = picks[index] if picks else 1
             scores.append(
-                two_stage_scores(
-                    exact[index], approx[index], self._blocks, own, margins[index], count
-                )
+                two_stage_scores(exact[index], approx[index], self._blocks, margin, count)
             )
         return torch.stack(scores)

@@ -1,5 +1,6 @@
 """Lookup's rule in plain Python, and a way to hold an engine to it."""
 
+import re
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -73,11 +74,13 @@ def heads_kept(host):
 
     def keep_and_revise(lookup, step, *args):
         rows, k = step.drafts.shape
-        if not hasattr(host, "heads"):  # The first call is a warm-up, outside any graph.
-            host.heads = step.drafts.new_zeros(len(lookup.num_from_drafter()), k + 2)
-        host.heads[:rows, 0] = step.num_sampled
-        host.heads[:rows, 1].fill_(step.depth)
-        host.heads[:rows, 2:] = step.drafts
+        if not hasattr(lookup, "heads"):  # The first call is a warm-up, outside any graph.
+            lookup.heads = step.drafts.new_zeros(len(lookup.num_from_drafter()), k + 3)
+        lookup.heads[:, 0].fill_(-1)
+        lookup.heads[:rows, 0] = step.idx_mapping[:rows]
+        lookup.heads[:rows, 1] = step.num_sampled
+        lookup.heads[:rows, 2].fill_(step.depth)
+        lookup.heads[:rows, 3:] = step.drafts
         revise(lookup, step, *args)
 
     patch.object(Lookup, "revise", keep_and_revise).start()
@@ -91,16 +94,16 @@ def heads_noted(host):
     states = runner.req_states
 
     def copy(_scheduled):
-        tensors = (runner.speculator.idx_mapping, states.total_len.gpu, host.heads)
+        tensors = (states.total_len.gpu, runner.speculator.lookup.heads)
         steps.append((dict(states.index_to_req_id), *(tensor.clone() for tensor in tensors)))
 
     host.after_step.append(copy)
     yield
     noted = host.notes["heads"] = defaultdict(list)
-    for names, slots, lengths, heads in steps:
-        for slot, (num_sampled, depth, *drafts) in zip(slots.tolist(), heads.tolist(), strict=True):
+    for names, lengths, heads in steps:
+        for slot, num_sampled, depth, *drafts in heads.tolist():
             if slot >= 0 and num_sampled:
-                index = int(names[slot].partition("-")[0])
+                index = int(re.search(r"(?:^|ask)(\d+)", names[slot])[1])  # A server's are "ask0".
                 noted[index].append((int(lengths[slot]), drafts[:depth]))
     host.notes["sources"] = Counter(
         {

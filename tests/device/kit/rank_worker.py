@@ -1,15 +1,12 @@
 """Imported by vLLM's workers only."""
 
-from unittest.mock import patch
-
+from tests.device.kit import lookup
 from vllm_accel.worker.v2.worker import AccelWorker
 
 
-class LargeVocabularyWorker(AccelWorker):
-    """Treats the tiny vocabulary as a large one: two ranks each score 3/4 of their rows."""
+class HeadsKeptWorker(AccelWorker):
+    """Its graphs keep the drafter's drafts, for `lookup.heads_noted`."""
 
     def load_model(self, *args, **kwargs):
-        from vllm_accel.drafters.lean import lm_head as head
-
-        with patch.multiple(head, MIN_FREQUENT_VOCAB=0, FREQUENT_VOCAB_SHARE=3 / 8):
+        with lookup.heads_kept(self):
             super().load_model(*args, **kwargs)

@@ -67,7 +67,7 @@ class Int4Matmul(LowPrecisionMatmul):
             return "the GPU is older than Ampere"
         return None if dtype in (torch.float16, torch.bfloat16) else f"{dtype} is not a 16-bit type"
 
-    def load(self, weight: torch.Tensor) -> None:
+    def load(self, weight: torch.Tensor, first_row: int = 0) -> None:
         self._arrivals.zero_()  # Memory that sleep discarded comes back with any contents.
         for index, rows in enumerate(weight.detach().split(_TILES_AT_ONCE * _TILE)):
             rows = functional.pad(rows, (0, -rows.shape[1] % _STEP, 0, -len(rows) % _TILE))
@@ -78,13 +78,14 @@ class Int4Matmul(LowPrecisionMatmul):
                 codes = torch.cat([codes, error_codes], 1)
                 scales = torch.cat([scales, error_scales], 1)
             words, packed_scales = kernel.pack(codes, scales)
-            tiles = slice(index * _TILES_AT_ONCE, index * _TILES_AT_ONCE + len(words))
+            first_tile = first_row // _TILE + index * _TILES_AT_ONCE
+            tiles = slice(first_tile, first_tile + len(words))
             self._words[tiles].copy_(words)
             self._scales[tiles].copy_(packed_scales)
 
-    def choose_row_limit(self, original: torch.Tensor) -> None:
+    def choose_row_limit(self, original: torch.Tensor) -> int:
         if original.numel() < _MIN_TIMED_WEIGHTS or self._words.shape in _measured_rows:
-            return
+            return _measured_rows.get(self._words.shape, self._max_rows)
         # Between two drafts, the target's pass pushes these weights out of the L2 cache.
         cache_bytes = torch.cuda.get_device_properties(original.device).L2_cache_size
         cache_filler = torch.zeros(2 * cache_bytes // 4, device=original.device)
@@ -115,6 +116,7 @@ class Int4Matmul(LowPrecisionMatmul):
                 break
             limit = rows
         _measured_rows[self._words.shape] = limit
+        return limit
 
     def __call__(self, x: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
         return _matmul(

@@ -33,10 +33,14 @@ class Int8Matmul(LowPrecisionMatmul):
             return f"{dtype} is not a 16-bit type"
         return f"more than {MAX_SIDE} inputs" if inputs > MAX_SIDE else None
 
-    def load(self, weight: torch.Tensor) -> None:
+    def load(self, weight: torch.Tensor, first_row: int = 0) -> None:
         codes, scales = round_weight(weight, self.bits, weight.shape[1])
-        self._codes.copy_(codes)
-        self._scales.copy_(scales)
+        rows = slice(first_row, first_row + len(weight))
+        self._codes[rows].copy_(codes)
+        self._scales[rows].copy_(scales)
+
+    def choose_row_limit(self, original: torch.Tensor) -> int:
+        return MAX_ROWS
 
     def __call__(self, x: torch.Tensor, original: torch.Tensor | None = None) -> torch.Tensor:
         if original is not None and len(x) > MAX_ROWS:

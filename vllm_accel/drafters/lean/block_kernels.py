@@ -1,4 +1,4 @@
-"""Picks a block's drafts from approximate logits, and a few exact ones."""
+"""Picks drafts from approximate logits, and a few exact ones."""
 
 from typing import NamedTuple
 

@@ -2,20 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import nn
 
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
+from vllm_accel.drafters.lean.greedy_head import GreedyHead
 from vllm_accel.drafters.lean.layers import choose_row_limits, quantise_layers, refresh_layers
+from vllm_accel.drafters.lean.lm_head import SamplingHead
 from vllm_accel.logger import logger
 
-
-class Head(Protocol):
-    """A copy of the LM head. Its string says which tokens it scores."""
-
-    def refresh(self) -> None: ...
+Head = GreedyHead | SamplingHead
 
 
 class LeanCopies:
@@ -56,3 +53,5 @@ class LeanCopies:
     @torch.inference_mode()
     def before_capture(self) -> None:
         choose_row_limits(self._model)
+        if isinstance(self.head, GreedyHead):
+            self.head.choose_row_limit()

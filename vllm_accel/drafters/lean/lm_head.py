@@ -1,9 +1,7 @@
-"""Low-precision copies of the drafter's LM head. The original is only ever read."""
+"""Reads the drafter's LM head, and copies it for sampled drafts. The original is never written."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import nn
 from vllm.distributed import tensor_model_parallel_all_gather
@@ -12,17 +10,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.utils.math_utils import cdiv, round_up
 
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
-from vllm_accel.drafters.lean import kernels
-from vllm_accel.drafters.lean.request_vocab import RequestVocab
-
-# Fewer rows would save a few microseconds. EAGLE-3's LM head, cut by its trainer, fits whole.
-MIN_FREQUENT_VOCAB = 32_768
-FREQUENT_VOCAB_SHARE = 1 / 4
-# Each block of the frequent vocabulary is padded to a multiple of this, by repeating rows.
-ALIGNMENT = 16
 
 
 def _shared_head(drafter: nn.Module) -> Any:
@@ -130,67 +119,3 @@ class SamplingHead:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._shard.widen(self._matmul(self._shard.normed(hidden)), self._all_tokens)
-
-
-class GreedyHead:
-    """The best token among the frequent vocabulary and the request's own tokens.
-
-    The frequent vocabulary gets approximate logits. The best of each block of it, and the
-    request's own tokens, are then scored exactly, from the LM head's original rows.
-    """
-
-    def __init__(
-        self,
-        shard: Shard,
-        matmul: type[LowPrecisionMatmul],
-        max_num_reqs: int,
-        rank_vocabulary: Callable[[], np.ndarray],
-    ) -> None:
-        self._shard = shard
-        weight, total = shard.head.weight, shard.head.org_vocab_size
-        wanted = min(total, max(MIN_FREQUENT_VOCAB, int(total * FREQUENT_VOCAB_SHARE)))
-        # The frequent tokens may all lie on one rank, so each has room for all of them.
-        self._size = min(wanted, len(weight))
-        self.request_vocab: RequestVocab | None = None
-        self._ranks = np.arange(shard.vocab_size)
-        if wanted < min(total, len(weight)):
-            self.request_vocab = RequestVocab(max_num_reqs, shard.vocab_size, weight.device)
-            self._ranks = rank_vocabulary()
-        self._tokens = shard.tokens()
-        self._frequent_vocab = self._choose_frequent_vocab()
-        self._matmul = matmul(weight[self._frequent_vocab.flatten()])
-
-    def __str__(self) -> str:
-        if self.request_vocab is None:
-            return f"all {self._shard.head.org_vocab_size} rows"
-        return f"{self._size} of {len(self._shard.head.weight)} rows and each request's own"
-
-    def _choose_frequent_vocab(self) -> torch.Tensor:
-        """LM head rows [blocks, block], interleaved so that likely tokens seldom share a block."""
-        tokens = self._tokens.cpu().numpy()
-        rows = np.argsort(self._ranks[tokens], kind="stable").astype(np.int32)
-        if self.request_vocab is not None:
-            self.request_vocab.set_rare_tokens(tokens[rows[self._size :]], rows[self._size :])
-        blocks = cdiv(self._size, kernels.BLOCK)
-        block = round_up(cdiv(self._size, blocks), ALIGNMENT)
-        interleaved = np.resize(rows[: self._size], (block, blocks))
-        return torch.tensor(interleaved.T.copy(), device=self._tokens.device)
-
-    def refresh(self) -> None:
-        self._tokens.copy_(self._shard.tokens())
-        self._frequent_vocab.copy_(self._choose_frequent_vocab())
-        self._matmul.load(self._shard.head.weight[self._frequent_vocab.flatten()])
-
-    def top_candidates(self, hidden: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
-        """(score, token) pairs from every rank, for `kernels.argmax_candidates` or `advance`."""
-        hidden = self._shard.normed(hidden)
-        candidates = kernels.top_candidates(
-            self._matmul(hidden),
-            self._frequent_vocab,
-            self._tokens,
-            self._shard.head.weight,
-            hidden,
-            idx_mapping,
-            None if self.request_vocab is None else self.request_vocab.table,
-        )
-        return self._shard.gather(candidates)

@@ -1,12 +1,11 @@
 """The lean drafter's kernels. A pad row has index -1."""
 
-import numpy as np
 import torch
 
 from vllm_accel.backends.base import current_backend
-from vllm_accel.drafters.lean import kernels
 from vllm_accel.drafters.lean.advance import advance
-from vllm_accel.drafters.lean.request_vocab import RequestVocab
+from vllm_accel.drafters.lean.block_kernels import Term, block_candidates
+from vllm_accel.drafters.lean.kernels import argmax_candidates
 from vllm_accel.selftest.compare import (
     DTYPES,
     case,
@@ -19,7 +18,7 @@ from vllm_accel.selftest.compare import (
 from vllm_accel.selftest.registry import Skipped, check
 
 _LEAN, _AVOID = "the lean drafter", 'set "lean_drafter": false in --speculative-config'
-_WIDTH, _FREQUENT, _VOCAB = 576, 2 * kernels.BLOCK, 5000
+_WIDTH, _VOCAB = 576, 4096
 
 
 @check(_LEAN, _AVOID)
@@ -41,27 +40,13 @@ def matmul(device: torch.device) -> None:
 @check(_LEAN, _AVOID)
 def best_tokens(device: torch.device) -> None:
     """Each row's hidden state is the weight of the token that it should get."""
-    vocab, rare = RequestVocab(3, _VOCAB, device), np.arange(_FREQUENT, _VOCAB)
-    vocab.set_rare_tokens(rare, rare)
-    vocab.add_request(2, [7, 4500])
-    requests = ints([0, 2, 2], device, torch.int64)
-    recent = ints([4700, 9, 4500, 4800], device), ints([0, 2, 4], device)
-    vocab.add_recent(requests[:2], *recent, ints([1, 3], device, torch.int64), recent=2)
-    expect_equal(vocab.table[:, :3], [[1, 4700, 0], [0, 0, 0], [2, 4500, 4800]])
-
-    weight, best = normal(_VOCAB, _WIDTH), [3000, 4800, 5]
-    approximate = (weight[best].float() @ weight[:_FREQUENT].float().T).bfloat16()
+    weight, best = normal(_VOCAB, _WIDTH), [3000, 4095, 5]
+    approximate = (weight[best].float() @ weight.float().T).bfloat16()
+    logits = Term(approximate.to(device), weight.to(device), weight[best].to(device))
     tokens = torch.arange(_VOCAB, dtype=torch.int32).to(device)
-    candidates = kernels.top_candidates(
-        approx_logits=approximate.to(device),
-        frequent_vocab=tokens[:_FREQUENT].view(2, -1),
-        tokens=tokens,
-        weight=weight.to(device),
-        hidden=weight[best].to(device),
-        idx_mapping=requests,
-        request_vocab=vocab.table,
+    expect_equal(
+        argmax_candidates(block_candidates(tokens.view(2, -1), tokens, logits, None)), best
     )
-    expect_equal(kernels.argmax_candidates(candidates), best)
 
 
 @check(_LEAN, _AVOID)

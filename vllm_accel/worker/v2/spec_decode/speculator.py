@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -26,7 +25,7 @@ from vllm_accel.drafters.candidates import top_pairs
 from vllm_accel.drafters.lean import lm_head
 from vllm_accel.drafters.lean.advance import advance
 from vllm_accel.drafters.lean.copies import Head
-from vllm_accel.drafters.lean.frequent_vocab import rank_vocabulary
+from vllm_accel.drafters.lean.greedy_head import GreedyHead
 from vllm_accel.drafters.lean.kernels import argmax_candidates
 from vllm_accel.drafters.tree.attention import attending_by, layers_named
 from vllm_accel.drafters.tree.by_level import LevelGrower
@@ -42,9 +41,7 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
 
     prefill_cudagraph_manager: EaglePrefillGraphManager
     decode_cudagraph_manager: EagleDecodeGraphManager
-    # The lean drafter sets one of them, unless the model must keep its own LM head.
-    greedy_head: lm_head.GreedyHead | None = None
-    sampling_head: lm_head.SamplingHead | None = None
+    sampling_head: lm_head.SamplingHead | None = None  # the lean drafter's, for sampled drafts
 
     def fallback_reason(self) -> str | None:
         return None if self.prefill_cudagraph_manager.graphs else "no full graphs for the drafter"
@@ -78,11 +75,11 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
             for_lm_head, for_next_step = self._run_model(
                 len(idx_mapping), attn_metadata, dict.fromkeys(names, slot_mapping), None
             )
-        return self._candidates(for_lm_head, idx_mapping), for_next_step
+        return self._candidates(for_lm_head), for_next_step
 
-    def _candidates(self, hidden_states: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
-        if self.greedy_head is not None:
-            return self.greedy_head.top_candidates(hidden_states, idx_mapping)
+    def _candidates(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if head := self._lean_head(len(hidden_states)):
+            return head.block_bests(hidden_states)
         return top_pairs(self.compute_draft_logits(hidden_states, 0)).flatten(1)
 
     def _original_head_reason(self, matmul: type[LowPrecisionMatmul]) -> str | None:
@@ -94,14 +91,8 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
         if self.use_draft_logits or self.use_acceptance_estimator:
             self.sampling_head = lm_head.SamplingHead(shard, matmul)
             return self.sampling_head
-        ranks = partial(rank_vocabulary, self.vllm_config.model_config)
-        self.greedy_head = lm_head.GreedyHead(shard, matmul, self.max_num_reqs, ranks)
+        self.greedy_head = GreedyHead(shard, matmul)
         return self.greedy_head
-
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        super().add_request(req_index, new_req_data)
-        if self.greedy_head and self.greedy_head.request_vocab:
-            self.greedy_head.request_vocab.add_request(req_index, new_req_data.prefill_token_ids)
 
     def _propose(self, verified: VerifiedBatch, depth: int, **options: Any) -> torch.Tensor:
         agreed = verified.dp_sync_state
@@ -110,18 +101,6 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
             # idle rank's to fill a mixed one. Its drafter would take that for a disagreement.
             verified = replace(verified, dp_sync_state=replace(agreed, uniform_token_count=None))
         return super()._propose(verified, depth, **options)
-
-    def on_prefill_begin(self, num_reqs: int) -> None:
-        super().on_prefill_begin(num_reqs)
-        if self.greedy_head and self.greedy_head.request_vocab:
-            # The drafter's query ends with the tokens that this round has just produced.
-            self.greedy_head.request_vocab.add_recent(
-                self.idx_mapping[:num_reqs],
-                self.input_buffers.input_ids,
-                self.input_buffers.query_start_loc,
-                self.last_token_indices,
-                recent=self.num_speculative_steps + 1,
-            )
 
     def _prefill(
         self,
@@ -178,10 +157,10 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
         num_steps: int = 1,
     ) -> torch.Tensor:
         if self._recorder.active:
-            candidates = self._candidates(hidden_states, idx_mapping)
+            candidates = self._candidates(hidden_states)
             return argmax_candidates(self._recorder.keep(candidates))
-        if self.greedy_head is not None:
-            return argmax_candidates(self._candidates(hidden_states, idx_mapping))
+        if head := self._lean_head(len(hidden_states)):
+            return head.best_tokens(hidden_states)
         return super().sample_draft(
             hidden_states,
             sample_src_positions,
@@ -204,7 +183,7 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
         num_speculative_steps: int,
     ) -> None:
         replays = batch_desc.cg_mode == CUDAGraphMode.FULL
-        if replays or skip_attn or not self._takes_lean_steps():
+        if replays or skip_attn or not self._takes_lean_steps(num_reqs):
             super()._run_fused_multi_step_decode(
                 num_reqs,
                 skip_attn,
@@ -239,7 +218,7 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
         cudagraph_runtime_mode: CUDAGraphMode,
         num_speculative_steps: int,
     ) -> None:
-        if attn_metadata is None or not self._takes_lean_steps():
+        if attn_metadata is None or not self._takes_lean_steps(num_reqs):
             super()._fused_multi_step_decode(
                 num_reqs,
                 num_tokens_padded,
@@ -262,8 +241,8 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
             metadata_is_current=False,
         )
 
-    def _takes_lean_steps(self) -> bool:
-        return self.greedy_head is not None and self._only_cache_group() is not None
+    def _takes_lean_steps(self, num_reqs: int) -> bool:
+        return self._lean_head(num_reqs) is not None and self._only_cache_group() is not None
 
     def _compute_slots(self, num_reqs: int, num_tokens_padded: int) -> torch.Tensor:
         return self.block_tables.compute_slot_mappings(
@@ -295,7 +274,7 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
             for_lm_head, for_next_step = self._run_model(
                 num_tokens_padded, attn_metadata, slot_mappings, num_tokens_across_dp
             )
-            candidates = self._candidates(for_lm_head[:num_reqs], self.idx_mapping)
+            candidates = self._candidates(for_lm_head[:num_reqs])
             advance(self, group, step, candidates, for_next_step)
 
     def _only_cache_group(self) -> int | None:

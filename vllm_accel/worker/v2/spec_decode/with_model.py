@@ -19,6 +19,7 @@ from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.drafters.base import Drafter, VerifiedBatch
 from vllm_accel.drafters.candidates import CandidateRecorder
 from vllm_accel.drafters.lean.copies import Head, LeanCopies
+from vllm_accel.drafters.lean.greedy_head import GreedyHead
 from vllm_accel.drafters.lookup.drafters import WithLookup
 from vllm_accel.drafters.lookup.inputs import Drafted
 from vllm_accel.drafters.lookup.lookup import TURN_OFF, build_lookup
@@ -34,6 +35,9 @@ MultimodalInputs = tuple[list[torch.Tensor], torch.Tensor]
 
 class ModelSpeculator(AccelSpeculator, DraftModelSpeculator):
     """Implements `Drafter`. A subclass lists one of vLLM's speculators after it."""
+
+    # The lean drafter's, unless drafts are sampled or the model must keep its own LM head.
+    greedy_head: GreedyHead | None = None
 
     def __init__(
         self,
@@ -64,6 +68,11 @@ class ModelSpeculator(AccelSpeculator, DraftModelSpeculator):
 
     @abstractmethod
     def _copy_head(self, matmul: type[LowPrecisionMatmul]) -> Head: ...
+
+    def _lean_head(self, num_drafts: int) -> GreedyHead | None:
+        """The lean LM head, if it is the faster one for this many drafts at once."""
+        head = self.greedy_head
+        return head if head is not None and num_drafts <= head.max_drafts else None
 
     def _not_lean_reason(self) -> str | None:
         kv_only = self.speculative_config.prefill_context_kv_only

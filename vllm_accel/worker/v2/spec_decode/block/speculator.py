@@ -25,7 +25,7 @@ from vllm_accel.config.options import draft_depths
 from vllm_accel.drafters.base import VerifiedBatch
 from vllm_accel.drafters.candidates import top_pairs
 from vllm_accel.drafters.lean import lm_head
-from vllm_accel.drafters.lean.block import MAX_DRAFTS, BlockHead, markov_unsupported_reason
+from vllm_accel.drafters.lean.greedy_head import GreedyHead, markov_unsupported_reason
 from vllm_accel.drafters.tree.one_pass import BlockGrower
 from vllm_accel.drafters.tree.pool import NodePool
 from vllm_accel.observability.counters import StepCounters
@@ -47,7 +47,6 @@ class AccelDFlashSpeculator(ModelSpeculator, DFlashSpeculator):
     seeds: torch.Tensor
     num_speculative_steps: int
     num_query_per_req: int
-    block_head: BlockHead | None = None  # the lean drafter's
 
     def __init__(
         self,
@@ -110,18 +109,15 @@ class AccelDFlashSpeculator(ModelSpeculator, DFlashSpeculator):
         hidden_size, vocab_size = self.model.config.hidden_size, self.req_states.vocab_size
         return lm_head.unsupported_reason(self.model, hidden_size, vocab_size, matmul)
 
-    def _copy_head(self, matmul: type[LowPrecisionMatmul]) -> BlockHead:
+    def _copy_head(self, matmul: type[LowPrecisionMatmul]) -> GreedyHead:
         shard = lm_head.Shard(self.model, self.req_states.vocab_size)
-        self.block_head = BlockHead(shard, matmul, self._markov_head())
-        return self.block_head
+        self.greedy_head = GreedyHead(shard, matmul, self._markov_head())
+        return self.greedy_head
 
     def _markov_head(self) -> nn.Module | None:
         """DFlash has none, and one of rank 0 adds nothing."""
         head = getattr(self.model.model, "markov_head", None)
         return head if head is not None and head.markov_w1.embedding_dim > 0 else None
-
-    def _lean_head(self, num_drafts: int) -> BlockHead | None:
-        return self.block_head if num_drafts <= MAX_DRAFTS else None
 
     def no_trees_reason(self) -> str | None:
         return None if self._has_plain_model() else "this kind of drafter"

@@ -1,7 +1,7 @@
-"""The low-precision copy of a block drafter's LM head.
+"""The low-precision copy of the LM head from which greedy drafts come.
 
-It scores the whole vocabulary. A block reads that once for all its drafts, whereas each request's
-own tokens would be read again for every one of them.
+It scores the whole vocabulary. In real text, too many tokens lie outside any frequent part of it
+that would be much smaller, in English too.
 """
 
 from typing import Any
@@ -14,26 +14,35 @@ from vllm.utils.math_utils import cdiv, round_up
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.drafters.candidates import NUM_CANDIDATES
 from vllm_accel.drafters.lean.block_kernels import Term, advance_markov, block_candidates
-from vllm_accel.drafters.lean.kernels import BLOCK, argmax_candidates
-from vllm_accel.drafters.lean.lm_head import ALIGNMENT, Shard
+from vllm_accel.drafters.lean.kernels import argmax_candidates
+from vllm_accel.drafters.lean.lm_head import Shard
 
 # More drafts than this in a batch are bound by compute, and the original weights are as fast.
 MAX_DRAFTS = 64
+# The best of each block of about this many approximate logits gets an exact score.
+BLOCK = 2048
+# Each block is padded to a multiple of this, by repeating rows.
+_ALIGNMENT = 16
+# A reload must fit beside the KV cache, so this many rows are gathered at a time.
+_ROWS_AT_ONCE = 16_384
 
 
-class BlockHead:
+class GreedyHead:
     """Low-precision copies of the LM head and, for DSpark, of the Markov head's projection."""
 
-    def __init__(self, shard: Shard, matmul: type[LowPrecisionMatmul], markov_head: Any) -> None:
+    def __init__(
+        self, shard: Shard, matmul: type[LowPrecisionMatmul], markov_head: Any = None
+    ) -> None:
+        self.max_drafts = MAX_DRAFTS  # For a wider pass, the model's own LM head is as fast.
         self._shard, self._markov_head = shard, markov_head
         self._tokens = shard.tokens()
         # Ranks gather their candidates, so all have as many. Rows repeat to fill the blocks.
         size = len(shard.head.weight)
         blocks = cdiv(size, BLOCK)
-        shape = round_up(cdiv(size, blocks), ALIGNMENT), blocks
+        shape = round_up(cdiv(size, blocks), _ALIGNMENT), blocks
         # [blocks, block] Interleaved, so that likely tokens seldom share a block.
-        rows = np.resize(np.arange(len(self._tokens), dtype=np.int32), shape).T.copy()
-        self._rows = torch.tensor(rows, device=self._tokens.device)
+        self._rows_np = np.resize(np.arange(len(self._tokens), dtype=np.int32), shape).T.copy()
+        self._rows = torch.tensor(self._rows_np, device=self._tokens.device)
         self._matmuls = [matmul(weight[self._rows.flatten()]) for weight in self._weights()]
 
     def __str__(self) -> str:
@@ -49,25 +58,34 @@ class BlockHead:
         return [head.weight, self._markov_head.markov_w2.weight[first:]]
 
     def refresh(self) -> None:
+        self._rows.copy_(torch.from_numpy(self._rows_np))  # Sleep may have discarded them.
         self._tokens.copy_(self._shard.tokens())
         for matmul, weight in zip(self._matmuls, self._weights(), strict=True):
-            matmul.load(weight[self._rows.flatten()])
+            for index, rows in enumerate(self._rows.flatten().split(_ROWS_AT_ONCE)):
+                matmul.load(weight[rows], first_row=index * _ROWS_AT_ONCE)
+
+    def choose_row_limit(self) -> None:
+        limit = self._matmuls[0].choose_row_limit(self._shard.head.weight)
+        # The model's own LM head has other collectives, so all ranks must change over together.
+        limits = self._shard.gather(torch.full((1, 1), float(limit), device=self._rows.device))
+        self.max_drafts = min(MAX_DRAFTS, int(limits.min().item()))
 
     def best_tokens(self, hidden: torch.Tensor) -> torch.Tensor:
-        """DFlash's drafts: [rows] from [rows, hidden_size]."""
-        return argmax_candidates(self._block_bests(hidden))
+        """Drafts [rows] from [rows, hidden_size]."""
+        return argmax_candidates(self.block_bests(hidden))
 
     def top_pairs(self, hidden: torch.Tensor) -> torch.Tensor:
         """The candidates for a tree's nodes: (logit, token) pairs [rows, count, 2], best first."""
-        logits, tokens = self._block_bests(hidden).unflatten(1, (-1, 2)).unbind(2)
+        logits, tokens = self.block_bests(hidden).unflatten(1, (-1, 2)).unbind(2)
         logits, best = logits.topk(min(NUM_CANDIDATES, logits.shape[1]))
         tokens = tokens.gather(1, best)
         # A row that was repeated to fill the blocks may be the best of two.
         logits[:, 1:].masked_fill_(tokens[:, 1:] == tokens[:, :-1], -torch.inf)
         return torch.stack([logits, tokens], dim=2)
 
-    def _block_bests(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[rows, 2 * blocks] The (logit, token) pair of each block's best token."""
+    def block_bests(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[rows, 2 * blocks] The (logit, token) pair of each block's best token, from every rank."""
+        hidden = self._shard.normed(hidden)
         base = Term(self._matmuls[0](hidden), self._shard.head.weight, hidden)
         return self._candidates(base, None)
 
