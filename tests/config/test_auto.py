@@ -45,7 +45,34 @@ def test_a_given_depth_is_the_ceiling(build, llama, eagle):
 def test_a_built_in_method_keeps_its_depth(build, llama, eagle):
     built = build(llama, method="eagle", model=eagle, num_speculative_tokens=3, lookup=True)
     options = built.facts["options"]
-    assert (built.depths, options.lookup, options.lean_drafter) == ([3], True, False)
+    assert (built.depths, options.lookup, options.lean_drafter) == ([3], True, True)
+    assert built.facts["matching"], "a seeded reply would follow the batch's width"
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "said"),
+    [
+        ([], {"draft_sample_method": "probabilistic"}, "this way of accepting drafts"),
+        ([], {"rejection_sample_method": "block"}, "this way of accepting drafts"),
+        ([], {"enforce_eager": True}, "no full graphs for the drafter"),
+        ([], {"draft_lm_head_quantization": "fp8"}, "draft_lm_head_quantization"),
+        (["--enforce-eager"], {}, "no full decode graphs for the target"),
+        (["--kv-cache-memory-bytes=1G"], {}, "a KV cache of a given size"),
+        (["--enable-sleep-mode"], {}, "sleep mode"),
+        ([], {"lean_drafter": False}, None),
+    ],
+)
+def test_where_a_fixed_method_keeps_the_plain_drafter(build, llama, eagle, flags, settings, said):
+    built = build(llama, *flags, method="eagle", model=eagle, num_speculative_tokens=3, **settings)
+    assert built.error is None, built.error
+    assert built.facts["options"].lean_drafter is False and not built.facts["matching"]
+    assert said is None or f"not used by default with {said}." in built.log
+
+
+def test_the_lean_drafter_can_be_asked_for_where_it_is_no_default(build, llama, eagle):
+    settings = {"method": "eagle", "model": eagle, "num_speculative_tokens": 3}
+    built = build(llama, "--enable-sleep-mode", lean_drafter=True, **settings)
+    assert built.facts["options"].lean_drafter
 
 
 @pytest.mark.parametrize("depth", [2, "2", 2.0])

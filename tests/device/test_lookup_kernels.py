@@ -74,7 +74,11 @@ class Rig:
         return Drafted(*(torch.tensor(c, dtype=d).to(self.where) for c, d in columns), depth)
 
     def once(self, tokens, heads):
+        """For a request whose head has proved weak."""
+        from vllm_accel.drafters.lookup.choice import HEAD_STREAK, MIN_STREAK
+
         self.lookup.add_request(0)
+        self.lookup._chooser.records[0, HEAD_STREAK.value].fill_(MIN_STREAK.value)
         self.write(0, tokens)
         return self.revise([(0, 1, 0, heads)], len(heads))[0]
 
@@ -174,15 +178,18 @@ def test_a_span_replaces_the_head_or_extends_it(where):
     assert rig.once([*text, 21], [9, 9, 9, 9]) == [9, 9, 9, 9]
 
 
-def test_a_head_in_good_form_is_trusted_over_a_short_span_in_its_own_request_only(where):
+@pytest.mark.parametrize(("head_is_right", "draft"), [(True, 9), (False, 3)])
+def test_a_short_span_overrules_a_head_only_once_it_has_proved_weak(where, head_is_right, draft):
     rig, text = Rig(where, 1, 64, 1), [1, 2, 3, 20]
+    rig.lookup.add_request(0)
     for token in (21, 22, 23, 24, 25, 26, 1):
         rig.write(0, text)
-        rig.revise([(0, 1, 0, [token])], 1)
+        rig.revise([(0, 1, 0, [token if head_is_right else 30])], 1)
         text.append(token)
     rig.write(0, [*text, 2])
-    assert rig.revise([(0, 2, 0, [9])], 1) == [[9]]
-    assert rig.once([*text, 2], [9]) == [3]
+    assert rig.revise([(0, 2, 0, [9])], 1) == [[draft]]
+    rig.lookup.add_request(0)
+    assert rig.revise([(0, 1, 0, [9])], 1) == [[9]]
 
 
 def test_a_loop_goes_on_past_the_end_of_the_history(where):

@@ -37,6 +37,8 @@ class Capabilities:
     known_to_vllm: bool = True
     # Under `auto`, draft trees unless told not to. Set where their cost has been measured.
     trees_by_default: bool = False
+    # Start-up times the lean drafter's matmuls against the original weights.
+    times_low_precision: bool = False
     # All of a Triton program's temporaries must fit an on-chip buffer of about 192 KiB.
     small_kernel_buffer: bool = False
 

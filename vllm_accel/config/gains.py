@@ -15,6 +15,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from vllm_accel.config.capacity import has_delta_net
+from vllm_accel.config.drafter_checks import layout_of
 from vllm_accel.config.drafter_kinds import DrafterKind, kind_of
 from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import SpeculationOptions
@@ -31,6 +32,7 @@ class Gain(Flag):
     MIXED_FULL_GRAPHS = auto()
     WARM_UP = auto()
     DEFAULT_DRAFTER = auto()
+    DEFAULT_LEAN_DRAFTER = auto()  # with a fixed method
 
 
 # Only the fast path lays out trees.
@@ -156,6 +158,20 @@ def _in_kind(test: Callable[[DrafterKind], object]) -> Callable[[Settings], obje
     def in_use(config: VllmConfig) -> object:
         kind = config.speculative_config and kind_of(config.speculative_config)
         return kind and test(kind)
+
+    return _in_config(in_use)
+
+
+def has_own_block_class(speculation: SpeculativeConfig | None) -> bool:
+    if speculation is None or not speculation.speculator_config.parallel_drafting:
+        return False
+    return layout_of(speculation) is None
+
+
+def _with_fixed_drafter(test: Callable[[VllmConfig], object]) -> Callable[[Settings], object]:
+    def in_use(config: VllmConfig) -> object:
+        is_fixed = config.speculative_config and not SpeculationOptions.of(config).auto_method
+        return is_fixed and test(config)
 
     return _in_config(in_use)
 
@@ -359,7 +375,7 @@ _feature(
 )
 _feature(
     "VLLM_BATCH_INVARIANT",
-    Gain.FUSED_PASS | Gain.DEFAULT_DRAFTER,
+    Gain.FUSED_PASS | Gain.DEFAULT_DRAFTER | Gain.DEFAULT_LEAN_DRAFTER,
     "the rounding would follow the batch's shape",
     "Unset VLLM_BATCH_INVARIANT.",
     lambda _: envs.VLLM_BATCH_INVARIANT,
@@ -531,8 +547,8 @@ UNCAPTURED_DRAFTER = _feature(
 )
 _feature(
     "this way of accepting drafts",
-    Gain.TREES,
-    "a tree is verified by matching",
+    Gain.TREES | Gain.DEFAULT_LEAN_DRAFTER,
+    "it needs drafts to be verified by matching",
     "Remove draft_sample_method and rejection_sample_method from --speculative-config.",
     _in_config(lambda c: c.speculative_config and not can_match(c)),
 )
@@ -579,6 +595,45 @@ _feature(
 )
 
 # A default must never turn a working command into a failure.
+_feature(
+    "this device",
+    Gain.DEFAULT_LEAN_DRAFTER,
+    "start-up cannot time its low-precision kernels",
+    "Use a GPU.",
+    _with_fixed_drafter(
+        lambda _: not current_platform.device_backend().capabilities.times_low_precision
+    ),
+)
+_feature(
+    "a KV cache of a given size",
+    Gain.DEFAULT_LEAN_DRAFTER,
+    "the copies might not fit beside it",
+    "Remove --kv-cache-memory-bytes and --num-gpu-blocks-override.",
+    _with_fixed_drafter(
+        lambda c: c.cache_config.kv_cache_memory_bytes or c.cache_config.num_gpu_blocks_override
+    ),
+)
+_feature(
+    "sleep mode",
+    Gain.DEFAULT_LEAN_DRAFTER,
+    "a trainer that writes weights by itself would leave the copies stale",
+    "Remove --enable-sleep-mode.",
+    _with_fixed_drafter(lambda c: c.model_config.enable_sleep_mode),
+)
+_feature(
+    "draft_lm_head_quantization",
+    Gain.DEFAULT_LEAN_DRAFTER,
+    "it asks for another copy of the LM head",
+    "Remove draft_lm_head_quantization from --speculative-config.",
+    lambda s: s.speculation.get("draft_lm_head_quantization"),
+)
+_feature(
+    "a block drafter with a class of its own",
+    Gain.DEFAULT_LEAN_DRAFTER,
+    "it may have layers and steps of its own",
+    _OTHER_DRAFTER,
+    _with_fixed_drafter(lambda c: has_own_block_class(c.speculative_config)),
+)
 _feature(
     "a custom scheduler",
     Gain.DEFAULT_DRAFTER,

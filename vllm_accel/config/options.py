@@ -44,7 +44,8 @@ class SpeculationOptions:
     # Whether the method is `auto`, and whether its depth can change from step to step.
     auto_method: bool = False
     auto_depth: bool = False
-    lean_drafter: bool = _option(SPECULATION, False, under_auto=True)
+    # None leaves it to `config.lean`, which needs the whole configuration.
+    lean_drafter: bool | None = _option(SPECULATION, None, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)
     lookup_scope: Literal["request", "server"] = _option(SPECULATION, "request")
     successors: bool = _option(SPECULATION, False, under_auto=True)

@@ -112,7 +112,7 @@ def _options_that_can_run(
     kind = kind_of(speculation)
     off: dict[str, Any] = {}
     for switch in ("lean_drafter", "lookup"):
-        if getattr(options, switch) is False or (kind and getattr(kind, switch)):
+        if not getattr(options, switch) or (kind and getattr(kind, switch)):
             continue
         if given.get(switch) is not None:
             able = kind_names([each for each in KINDS if getattr(each, switch)])

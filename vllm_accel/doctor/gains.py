@@ -10,9 +10,8 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.selector import get_attn_backend
 
 from vllm_accel.backends.base import current_backend
-from vllm_accel.config import gains
+from vllm_accel.config import gains, lean
 from vllm_accel.config.capacity import has_delta_net
-from vllm_accel.config.drafter_checks import layout_of
 from vllm_accel.config.gains import Feature, Gain, Settings, obstacles
 from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import ADDITIONAL, SPECULATION, SpeculationOptions
@@ -110,8 +109,7 @@ def _require_plain_models(config: VllmConfig) -> None:
     exchanges_tokens = model.is_moe and parallel.data_parallel_size > 1
     if exchanges_tokens and parallel.all2all_backend != "allgather_reducescatter":
         raise _Undecided("this --all2all-backend may detect faults in every step")
-    is_block = speculation and speculation.speculator_config.parallel_drafting
-    if speculation and is_block and layout_of(speculation) is None:
+    if gains.has_own_block_class(speculation):
         raise _Undecided("this block drafter has a class of its own")
     try:
         has_own_state = hasattr(get_model_cls(model), "get_model_state_cls")
@@ -164,7 +162,14 @@ def _lean_drafter(config: VllmConfig) -> Verdict:
     name, speculation = "lean drafter", config.speculative_config
     if speculation is not None and speculation.custom_method == LOOKUP:
         return Verdict(name, "off", "with lookup alone", f'Give a "model" in {SPECULATION}.')
-    return _switch(name, "lean_drafter", Gain.LEAN_DRAFTER, config)
+    if verdict := _ruled_out(name, Gain.LEAN_DRAFTER, config):
+        return verdict
+    options = SpeculationOptions.of(config)
+    if options.lean_drafter:
+        return Verdict(name, "on")
+    if options.auto_method or not (feature := lean.default_obstacle(config)):
+        return Verdict(name, "off", "lean_drafter is false", lean.TURN_ON)
+    return Verdict(name, "off", f"by default with {feature.name} ({feature.reason})", lean.TURN_ON)
 
 
 def _lookup(config: VllmConfig) -> Verdict:

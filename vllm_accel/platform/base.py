@@ -85,10 +85,13 @@ class AccelPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_accel.config.lean import settle_lean_drafter
+
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER_CLASS
         super().check_and_update_config(vllm_config)
         _keep_drafter_in_sleep(vllm_config)
+        settle_lean_drafter(vllm_config)
         check_graph_limit(vllm_config, cls.device_backend().max_graphs(vllm_config))
         if _needs_our_scheduler(vllm_config):
             scheduling = vllm_config.scheduler_config

@@ -55,9 +55,17 @@ def _match_kernel(
 
 
 def verifies_by_matching(config: VllmConfig) -> bool:
-    """Under `auto`, or with trees. A named method's chain keeps stock vLLM's seeded replies."""
-    options = SpeculationOptions.of(config)
-    return bool(options.auto_method or options.tree_nodes) and can_match(config)
+    """Wherever drafts change with the batch, since vLLM's sampler lets them sway a seeded reply.
+
+    A plain drafter's chain keeps stock vLLM's seeded replies.
+    """
+    if not can_match(config):
+        return False
+    options, speculation = SpeculationOptions.of(config), config.speculative_config
+    assert speculation is not None
+    # Adaptive verification trims drafts in vLLM's sampler.
+    lean = options.lean_drafter and not speculation.enable_adaptive_verification
+    return bool(options.auto_method or options.tree_nodes or lean)
 
 
 class MatchingSampler(RejectionSampler):

@@ -22,10 +22,16 @@ def consulted():
 
     with patch.object(EngineArgs, "create_engine_config", create_and_keep):
         yield states
+    states |= judged(configs[0]) if configs else {}
+
+
+def judged(config):
+    states = {}
     with _noting_errors(states):
         from vllm_accel.doctor.gains import judge_gains
 
-        states |= {verdict.name: verdict.state for verdict in judge_gains(configs[0])}
+        states |= {verdict.name: verdict.state for verdict in judge_gains(config)}
+    return states
 
 
 @contextmanager

@@ -71,13 +71,9 @@ class Engine:
         if method := setup.recipe.drafter:
             head = {} if method == "mtp" else {"model": str(folder / "head")}
             speculation = {"method": method, "num_speculative_tokens": setup.k, **head}
-            if setup.auto:  # the reference is the plain drafter
-                speculation |= {
-                    "method": "auto",
-                    "lean_drafter": False,
-                    "lookup": False,
-                    "tree_nodes": 0,
-                }
+            speculation["lean_drafter"] = False  # The reference is the plain drafter.
+            if setup.auto:
+                speculation |= {"method": "auto", "lookup": False, "tree_nodes": 0}
             arguments["speculative_config"] = speculation | setup.speculation
         elif setup.k:
             method = "auto" if setup.auto else "lookup"

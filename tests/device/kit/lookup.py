@@ -34,7 +34,7 @@ def best_span(history, drafts, vocab_size):
 
 class Reference:
     def __init__(self, vocab_size):
-        self.vocab_size, self.bar, self.form = vocab_size, 11, 0
+        self.vocab_size, self.bar, self.form = vocab_size, 11, 7
         self._guess = None  # (position, token)
         self._regret = None  # (position, token, move of the bar)
 
@@ -44,7 +44,7 @@ class Reference:
             self.bar += self._regret[2]
         if self._guess:
             right = history[self._guess[0]] == self._guess[1]
-            self.form = min(12, self.form + 1) if right else max(0, self.form - 2)
+            self.form = min(10, self.form + 1) if right else max(0, self.form - 1)
         self._guess = (len(history), heads[0]) if heads else None
         self._regret, decided = None, []
         bar = self.bar + 4 * max(0, self.form - 2)

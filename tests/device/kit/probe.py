@@ -5,10 +5,13 @@ import gc
 import os
 import signal
 import sys
+from copy import deepcopy
 from itertools import cycle
 from unittest.mock import patch
 
 import torch
+
+from tests.device.kit import doctor
 
 SHORTAGE = "ACCEL_TEST_SHORTAGE"
 
@@ -41,6 +44,7 @@ def _run_short(resource, role):
 
 class Probe:
     def init_worker_extension(self):
+        self._probe_config = deepcopy(self.vllm_config)  # before the worker writes what it finds
         if shortage := os.getenv(SHORTAGE):
             _run_short(*shortage.split(":"))
 
@@ -48,6 +52,9 @@ class Probe:
         """The engine's pid. From now on SIGUSR1 logs where its threads are."""
         faulthandler.register(signal.SIGUSR1)
         return {"pid": os.getpid()}
+
+    def probe_gains(self):
+        return doctor.judged(self._probe_config)
 
     def probe_memory(self):
         gc.collect()

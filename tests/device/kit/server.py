@@ -15,6 +15,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.device.kit import doctor
 from tests.device.kit.engine import START_PATIENCE_S
 from vllm_accel.bench.server_engine import free_port
 
@@ -99,7 +100,9 @@ class Server:
         with self.launched(**variables):
             self._wait_until_healthy()
             self.engine_process = psutil.Process(self.call("probe_process")["pid"])
+            gains = self.call("probe_gains")
             yield self
+        doctor.check_agrees(gains, self.log)  # Last, so that a disagreement costs no test.
 
     def _wait_until_healthy(self):
         deadline = time.monotonic() + START_PATIENCE_S

@@ -84,7 +84,7 @@ class GreedyHead:
         return torch.stack([logits, tokens], dim=2)
 
     def block_bests(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[rows, 2 * blocks] The (logit, token) pair of each block's best token, from every rank."""
+        """[rows, 2 * blocks] The (logit, token) pair of each block's best token, on all ranks."""
         hidden = self._shard.normed(hidden)
         base = Term(self._matmuls[0](hidden), self._shard.head.weight, hidden)
         return self._candidates(base, None)

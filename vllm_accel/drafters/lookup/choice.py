@@ -18,8 +18,9 @@ BASE_THRESHOLD = tl.constexpr(11)
 # The threshold moves when the first draft came from the wrong source.
 RISE, FALL = tl.constexpr(2), tl.constexpr(1)
 # That is slow to notice a strong drafter, whose drafts short spans would make worse. So its streak
-# gains 1 for a right first draft and loses more for a wrong one, and raises the threshold.
-STREAK_LOSS, FREE_STREAK, MAX_STREAK = tl.constexpr(2), tl.constexpr(2), tl.constexpr(12)
+# gains 1 for a right first draft and loses 1 for a wrong one, and raises the threshold from
+# FREE_STREAK up. A new request's 0 is high: a weak drafter loses that lead within a few rounds.
+MIN_STREAK, FREE_STREAK, MAX_STREAK = tl.constexpr(-7), tl.constexpr(-5), tl.constexpr(3)
 STREAK_POINTS = tl.constexpr(4)
 
 # The columns of a request's record, which starts as zeros.
@@ -58,9 +59,9 @@ def _learn(record_ptr, token):
     offset += tl.where(
         token == tl.load(record_ptr + UNUSED_TOKEN), tl.load(record_ptr + THRESHOLD_DELTA), 0
     )
-    change = tl.where(token == tl.load(record_ptr + HEAD_TOKEN), 1, -STREAK_LOSS)
+    change = tl.where(token == tl.load(record_ptr + HEAD_TOKEN), 1, -1)
     streak += tl.where(tl.load(record_ptr + DEPTH) > 0, change, 0)
-    streak = tl.minimum(tl.maximum(streak, 0), MAX_STREAK)
+    streak = tl.minimum(tl.maximum(streak, MIN_STREAK), MAX_STREAK)
     tl.store(record_ptr + THRESHOLD_OFFSET, offset)
     tl.store(record_ptr + HEAD_STREAK, streak)
     return threshold_of(offset, streak)
