@@ -73,12 +73,15 @@ class Rig:
         columns = zip(zip(*rows, strict=True), dtypes, strict=True)
         return Drafted(*(torch.tensor(c, dtype=d).to(self.where) for c, d in columns), depth)
 
-    def once(self, tokens, heads):
-        """For a request whose head has proved weak."""
+    def add_with_a_weak_head(self, slot):
+        """A new request, as it stands once its head has often been wrong."""
         from vllm_accel.drafters.lookup.choice import HEAD_STREAK, MIN_STREAK
 
-        self.lookup.add_request(0)
-        self.lookup._chooser.records[0, HEAD_STREAK.value].fill_(MIN_STREAK.value)
+        self.lookup.add_request(slot)
+        self.lookup._chooser.records[slot, HEAD_STREAK.value].fill_(MIN_STREAK.value)
+
+    def once(self, tokens, heads):
+        self.add_with_a_weak_head(0)
         self.write(0, tokens)
         return self.revise([(0, 1, 0, heads)], len(heads))[0]
 
@@ -142,7 +145,11 @@ def test_random_traffic_follows_the_rule(where, device, k, width):
                 continue
             if slot not in requests or requests[slot].known == width or rng.random() < 0.05:
                 requests[slot] = Request(rng, width)
-                rig.lookup.add_request(slot)
+                if slot % 2:
+                    rig.lookup.add_request(slot)
+                else:
+                    rig.add_with_a_weak_head(slot)
+                    requests[slot].reference.form = 0
             request, verdict = requests[slot], (0, 0)
             drafts = heads = [1] * k
             if request.chunks_left:
@@ -208,6 +215,7 @@ def test_a_placeholder_is_never_drafted(where, placeholder):
 def test_nothing_comes_from_a_neighbour_or_from_the_slots_last_request(where):
     rig = Rig(where, 3, 8, 2)
     for slot in range(3):
+        rig.add_with_a_weak_head(slot)
         rig.write(slot, [5, 6, 1, 2, 3, 4, 1, 2])
     rig.write(1, [1, 2])
     assert rig.revise([(1, 1, 0, [9, 9]), (2, 1, 0, [9, 9])], 2) == [[9, 9], [3, 4]]
@@ -235,6 +243,7 @@ def test_sampled_drafts_keep_the_targets_distribution(where, device):
     rig.cache.values.copy_(q.log().expand(rows, k, size))
     heads = q.multinomial(rows, replacement=True, generator=torch.manual_seed(0)).T.tolist()
     for slot in range(rows):
+        rig.add_with_a_weak_head(slot)
         rig.write(slot, [5, 1, 2, 3, 1])
     drafts = torch.tensor(rig.revise([(slot, 1, 0, heads[slot]) for slot in range(rows)], k))
     assert drafts[:, 1].eq(3)[drafts[:, 0] == 2].all() and drafts[:, 0].eq(0).any()

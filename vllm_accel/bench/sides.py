@@ -231,8 +231,6 @@ def _speculation(side: Side, device: str, draft_options: Mapping[str, Any]) -> d
         config["enable_adaptive_verification"] = True
     elif side.variant and side.role == "ours":
         config |= {"lean_drafter": lean, "lookup": side.variant in ("lookup", "all", "low")}
-    elif side.role == "ours" and not side.auto:
-        config["lean_drafter"] = False  # It is what the variants are compared with.
     # `auto` gets no tuning, and the lean drafter brings its own. Adaptive verification needs the
     # drafter's logits, and vLLM refuses an fp8 LM head for block drafters.
     tunable = side.variant != "adaptive" and suite.method not in BLOCK_METHODS
