@@ -53,7 +53,7 @@ class BlockDrafter(nn.Module):
         self.markov_w2 = nn.Parameter(spread * torch.randn(VOCAB_SIZE, MARKOV_RANK))
         # The context's keys and values never come from a lean drafter's copies.
         self._query_layers = [first, second]
-        self._lean_head = None
+        self._lean_head, self._fc_weight = None, None
 
     def lean(self, device, blocks, ranks=1, head_dtype=torch.bfloat16):
         """The same drafter, rounded as the device rounds it. `blocks` lists the LM head's."""
@@ -63,6 +63,16 @@ class BlockDrafter(nn.Module):
         lean._query_layers = copy.deepcopy(self._query_layers)
         round_projections(nn.ModuleList(lean._query_layers), device, ranks)
         return lean
+
+    def with_narrow_context(self, device):
+        """For a request whose passes are all narrow enough for the lean copy of `fc`.
+
+        One int8 scale for a row blurs this `fc`'s small entries. A GPU's second codes keep them.
+        """
+        narrow = copy.copy(self)
+        if device.kind == "npu":
+            narrow._fc_weight = rounded(self.fc.weight, device)
+        return narrow
 
     def export(self):
         weights = {
@@ -133,7 +143,8 @@ class BlockDrafter(nn.Module):
 
         A step that lowers the depth drafts a longer block than the next one verifies.
         """
-        context = self.body.norm(self.fc(torch.cat(hidden_states[:2], -1)))
+        fc_weight = self.fc.weight if self._fc_weight is None else self._fc_weight
+        context = self.body.norm(torch.cat(hidden_states[:2], -1) @ fc_weight.T)
         logits = []
         for round_ in rounds:
             known, drafts = round_.known, round_.drafts

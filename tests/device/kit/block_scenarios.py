@@ -99,5 +99,7 @@ class BlockDrafting:
     @pytest.mark.usefixtures("check")  # for its reference
     def test_lookup_drafts_a_loop_that_the_drafter_cannot_know(self, engine):
         ask = Ask(prompt(4), 20, sampling={"logit_bias": {7: 100.0}})
-        run = engine.check([ask], lookup.heads_noted)
+        reference = engine.models.drafter.with_narrow_context(engine.device)
+        with patch.object(engine.models, "drafter", reference):
+            run = engine.check([ask], lookup.heads_noted)
         assert lookup.check_drafts(run, VOCAB_SIZE)["lookup", "accepted"] >= 3 * DEPTH
