@@ -19,3 +19,14 @@ def test_loading_a_weight_restores_everything_that_a_product_reads(where, sensit
         assert torch.equal(tensor, getattr(fresh, name)), name
     if where.type == "cuda":  # Triton's interpreter cannot run the kernel's assembly.
         assert torch.equal(woken(weight[:2]), fresh(weight[:2]))
+
+
+def test_a_weight_may_be_loaded_in_parts(where):
+    from vllm_accel.backends.cuda.int4 import Int4Matmul
+
+    weight = torch.randn(208, 256, dtype=torch.float16, device=where)
+    whole, in_parts = Int4Matmul(weight), Int4Matmul(-weight)
+    in_parts.load(weight[128:], first_row=128)
+    in_parts.load(weight[:128])
+    assert torch.equal(in_parts._words, whole._words)
+    assert torch.equal(in_parts._scales, whole._scales)
