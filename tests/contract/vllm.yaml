@@ -277,8 +277,6 @@ signatures:
   vllm.v1.worker.gpu.spec_decode.autoregressive.speculator:AutoRegressiveSpeculator._run_fused_multi_step_decode: self,
     num_reqs, skip_attn, batch_desc, num_tokens_across_dp, seq_lens_cpu_upper_bound, num_speculative_steps
   vllm.v1.worker.gpu.spec_decode.autoregressive.speculator:AutoRegressiveSpeculator.capture: self
-  vllm.v1.worker.gpu.spec_decode.autoregressive.speculator:AutoRegressiveSpeculator.on_prefill_begin: self,
-    num_reqs
   vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator.__init__: self, vllm_config,
     device
   vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator._num_graph_context_tokens: self,
@@ -306,7 +304,6 @@ signatures:
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator._sample_sequential: self,
     num_reqs, head_hidden
   vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator.load_model: self, target_model
-  vllm.v1.worker.gpu.spec_decode.mtp.speculator:MTPSpeculator.on_prefill_begin: self, num_reqs
   vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler.__init__: self, sampler,
     spec_config, device, *, watermark_key=None
   vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler._verify: self, logits, draft_logits,

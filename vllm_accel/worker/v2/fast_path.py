@@ -1,7 +1,5 @@
 """Builds the round from the parts of vLLM's model runner."""
 
-from typing import TYPE_CHECKING
-
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
@@ -18,12 +16,10 @@ from vllm_accel.round.stages import DraftStage, VerifyStage
 from vllm_accel.round.verify import Verifier
 from vllm_accel.worker.v2.data_parallel import DataParallelHook
 from vllm_accel.worker.v2.hooks import ConnectorHook, HostLengthsHook, LoraHook
-
-if TYPE_CHECKING:
-    from vllm_accel.worker.v2.model_runner import AccelModelRunner
+from vllm_accel.worker.v2.runner_state import RunnerState
 
 
-def build_round(runner: "AccelModelRunner") -> Round:
+def build_round(runner: RunnerState) -> Round:
     """Call it once the target is captured, and only if nothing rules out the fast path."""
     config, target, speculator = (
         runner.vllm_config,
@@ -111,7 +107,7 @@ def build_round(runner: "AccelModelRunner") -> Round:
     )
 
 
-def _hooks(runner: "AccelModelRunner", inputs: InputStage) -> list[RoundHook]:
+def _hooks(runner: RunnerState, inputs: InputStage) -> list[RoundHook]:
     hooks: list[RoundHook] = []
     if runner.lora_config is not None:
         hooks.append(LoraHook(runner))

@@ -1,7 +1,6 @@
 """Finds the features of `config/gains.py` that only a loaded model shows."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -12,13 +11,11 @@ from vllm.v1.worker.utils import AttentionGroup, groups_with_metadata_builders
 
 from vllm_accel.config import gains
 from vllm_accel.config.gains import Feature, Gain, Settings
+from vllm_accel.worker.v2.runner_state import RunnerState
 from vllm_accel.worker.v2.spec_decode.base import AccelSpeculator
 
-if TYPE_CHECKING:
-    from vllm_accel.worker.v2.model_runner import AccelModelRunner
 
-
-def obstacle(runner: "AccelModelRunner", gain: Gain) -> Feature | None:
+def obstacle(runner: RunnerState, gain: Gain) -> Feature | None:
     """The first feature that rules out `gain`.
 
     Call it once the KV cache exists, and for the fast path once the drafter is captured.
@@ -28,7 +25,7 @@ def obstacle(runner: "AccelModelRunner", gain: Gain) -> Feature | None:
     return next((each for each in _found(runner, gain) if gain in each.rules_out), None)
 
 
-def _found(runner: "AccelModelRunner", gain: Gain) -> Iterator[Feature]:
+def _found(runner: RunnerState, gain: Gain) -> Iterator[Feature]:
     if runner.check_ep_fault:
         yield gains.EXPERT_FAULTS
     if type(runner.model_state) not in (DefaultModelState, MambaHybridModelState):
@@ -66,7 +63,7 @@ def _with_builders(rows: list[list[AttentionGroup]]) -> list[AttentionGroup]:
     return [group for row in rows for group in groups_with_metadata_builders(row)]
 
 
-def _unmasked_attention(runner: "AccelModelRunner", speculator: AccelSpeculator) -> Iterator[str]:
+def _unmasked_attention(runner: RunnerState, speculator: AccelSpeculator) -> Iterator[str]:
     """What keeps the layers that see a tree from attending by its mask."""
     names = {name for group in runner.kv_cache_config.kv_cache_groups for name in group.layer_names}
     target_names = names - speculator.attention_layer_names()

@@ -4,21 +4,17 @@ A piecewise replay returns to the host for each layer's attention. In a narrow s
 longer than the device does, and it is most of a small model's time under load.
 """
 
-from typing import TYPE_CHECKING
-
 from vllm_accel.config.gains import Gain
 from vllm_accel.worker.v2.features import obstacle
+from vllm_accel.worker.v2.runner_state import RunnerState
 from vllm_accel.worker.v2.spec_decode.prompt_steps import MIN_WORK
-
-if TYPE_CHECKING:
-    from vllm_accel.worker.v2.model_runner import AccelModelRunner
 
 # FlashAttention keeps a graph's partial results for every token, so a wide one takes memory.
 # At this many tokens times the hidden size, that is 256 MiB.
 MAX_ELEMENTS = 512 * 4096
 
 
-def max_full_mixed_tokens(runner: "AccelModelRunner") -> int:
+def max_full_mixed_tokens(runner: RunnerState) -> int:
     """The widest mixed batch that gets a full graph in place of its piecewise one."""
     if runner.context.backend.capabilities.host_lengths or obstacle(runner, Gain.MIXED_FULL_GRAPHS):
         return 0

@@ -1,7 +1,7 @@
 """A model runner's start-up table, and its answer to `accel_report`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from vllm.platforms import current_platform
@@ -12,19 +12,17 @@ from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.observability import startup
 from vllm_accel.round.capture import RoundGraphs
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager
+from vllm_accel.worker.v2.runner_state import RunnerState
 from vllm_accel.worker.v2.spec_decode.build import graph_managers
 from vllm_accel.worker.v2.tree_support import why_no_trees
 
-if TYPE_CHECKING:
-    from vllm_accel.worker.v2.model_runner import AccelModelRunner
 
-
-def _graph_owners(runner: "AccelModelRunner") -> list[RoleGraphManager | RoundGraphs]:
+def _graph_owners(runner: RunnerState) -> list[RoleGraphManager | RoundGraphs]:
     managers = [runner.cudagraph_manager, *graph_managers(runner.speculator)]
     return [*managers, runner.round.graphs] if runner.round else [*managers]
 
 
-def log_table(runner: "AccelModelRunner") -> None:
+def log_table(runner: RunnerState) -> None:
     config = runner.vllm_config
     if runner.round and (feature := runner.round.planner.eager_sampler_reason):
         startup.note_downgrade(
@@ -63,7 +61,7 @@ def log_table(runner: "AccelModelRunner") -> None:
     )
 
 
-def describe(runner: "AccelModelRunner") -> dict[str, Any]:
+def describe(runner: RunnerState) -> dict[str, Any]:
     return {
         "device": current_platform.device_type,
         **runner.counters.as_dict(),

@@ -1,7 +1,5 @@
 """Which trees an engine drafts, or why it keeps chains."""
 
-from typing import TYPE_CHECKING
-
 from vllm_accel.config.gains import Gain
 from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.drafters.tree.attention import layers_named
@@ -13,9 +11,7 @@ from vllm_accel.round.trees import Trees
 from vllm_accel.scheduling.shape import DraftShape
 from vllm_accel.scheduling.trees import can_pay
 from vllm_accel.worker.v2.features import obstacle
-
-if TYPE_CHECKING:
-    from vllm_accel.worker.v2.model_runner import AccelModelRunner
+from vllm_accel.worker.v2.runner_state import RunnerState
 
 # The sizes among which `auto` chooses. With the root, each fills a power of two.
 _AUTO_SIZES = (15, 31, 63)
@@ -23,7 +19,7 @@ _AUTO_SIZES = (15, 31, 63)
 _AUTO_MAX_ROWS, _AUTO_MAX_TOKENS = 8, 256
 
 
-def why_no_trees(runner: "AccelModelRunner") -> str | None:
+def why_no_trees(runner: RunnerState) -> str | None:
     """Call it once the KV cache exists."""
     if not _most_nodes(runner):
         asked = SpeculationOptions.of(runner.vllm_config).tree_nodes
@@ -35,7 +31,7 @@ def why_no_trees(runner: "AccelModelRunner") -> str | None:
     return _why_too_dear(runner, smallest=shapes[-1])
 
 
-def _why_too_dear(runner: "AccelModelRunner", smallest: RoundShape) -> str | None:
+def _why_too_dear(runner: RunnerState, smallest: RoundShape) -> str | None:
     """Judged by the times of the fused pass's trial. Without those, `auto` tries trees live."""
     verdicts = runner.fused_target.verdicts
     timed = [verdicts.get((shape.rows, shape.verify_len)) for shape in (smallest.chain, smallest)]
@@ -49,7 +45,7 @@ def _why_too_dear(runner: "AccelModelRunner", smallest: RoundShape) -> str | Non
     )
 
 
-def build_trees(runner: "AccelModelRunner") -> Trees | None:
+def build_trees(runner: RunnerState) -> Trees | None:
     speculator, states = runner.accel_speculator, runner.req_states
     if speculator is None or why_no_trees(runner):
         return None
@@ -79,7 +75,7 @@ def build_trees(runner: "AccelModelRunner") -> Trees | None:
     )
 
 
-def _most_nodes(runner: "AccelModelRunner") -> int:
+def _most_nodes(runner: RunnerState) -> int:
     """The largest tree that was asked for, or 0 for chains."""
     options = SpeculationOptions.of(runner.vllm_config)
     nodes = options.tree_nodes
@@ -89,7 +85,7 @@ def _most_nodes(runner: "AccelModelRunner") -> int:
     return nodes if nodes > runner.num_speculative_steps else 0
 
 
-def planned_tree_shapes(runner: "AccelModelRunner") -> list[RoundShape]:
+def planned_tree_shapes(runner: RunnerState) -> list[RoundShape]:
     """Trees have the full depth, and the row counts of the chains of that depth."""
     config, nodes = runner.vllm_config, _most_nodes(runner)
     depth, auto = config.num_speculative_tokens, SpeculationOptions.of(config).auto_depth
