@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch_npu
+from vllm.model_executor.layers.mamba.ops.gdn_replayssm import gdn_replayssm_verify
 
 from tests.ascend.test_lowering import assert_all_lower, recording
 from tests.ascend.toolchain import lower
@@ -66,6 +67,38 @@ def test_the_check_fails_vllms_kernels_that_we_replace(device, stock, tmp_path):
         reasons = lower([by_name[name] for name in expected], load_masks=True)
     for (name, symptom), why in zip(expected.items(), reasons, strict=True):
         assert symptom in str(why), name
+
+
+@pytest.mark.extended
+def test_replayssm_does_not_lower(device):
+    """When these start to pass, the NPU can have it, and drop its state for each draft."""
+
+    def zeros(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    states = zeros(2, 32, 128, 128), zeros(2, 32, 12, 128), zeros(2, 16, 12, 128), zeros(2, 32, 12)
+    ints, gates = zeros(64, dtype=torch.int32), zeros(128, 32, dtype=torch.bfloat16)
+    qkv, out = gates.new_zeros(128, 8192), gates.new_zeros(128, 32, 128)
+    with recording() as launches:
+        for rows in (1, 32):  # Each takes another kernel.
+            gdn_replayssm_verify(
+                qkv,
+                gates,
+                gates,
+                zeros(32),
+                zeros(32),
+                *states,
+                ring_start=ints,
+                num_committed=ints,
+                slot_indices=ints[:rows],
+                cu_seqlens=ints[: rows + 1],
+                out=out,
+                max_query_len=4,
+                logical_window=8,
+                scale=1.0,
+            )
+    narrow, wide = lower(launches, load_masks=True)
+    assert "ub overflow" in str(narrow) and "a load loses its mask" in str(wide)
 
 
 @pytest.mark.parametrize("width", [768, 1152])

@@ -101,6 +101,7 @@ def build(flags, variables):
         "model": config.model_config.model,
         "max_model_len": config.model_config.max_model_len,
         "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "replayssm": config.cache_config.use_replayssm and config.cache_config.replayssm_buffer_len,
         "kept_in_sleep": config.model_config.sleep_preserve_parameter_names,
         "obstacles": {
             feature.name: " ".join(str(each.name) for each in feature.rules_out)
@@ -111,3 +112,24 @@ def build(flags, variables):
     }
     method = speculation and (speculation.custom_method or speculation.method)
     return Outcome(None, False, method, draft_depths(config), facts, "\n".join(_Lines.lines))
+
+
+def pages(flags, ceiling, ring):
+    """One layer's recurrent state in bytes: as the capacity rule has it, and as vLLM does."""
+    from vllm import AsyncEngineArgs
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForConditionalGeneration as Model
+    from vllm.v1.kv_cache_interface import MambaSpec
+
+    from vllm_accel.config.capacity import _state_bytes
+
+    args, config = (
+        AsyncEngineArgs.from_cli_args(deepcopy(parser.parse_args(flags))),
+        engine_config(flags),
+    )
+    spec = MambaSpec(
+        shapes=Model.get_mamba_state_shape_from_config(config),
+        dtypes=Model.get_mamba_state_dtype_from_config(config),
+        block_size=1,
+    )
+    ours = _state_bytes(args, config.model_config, config.parallel_config, ceiling, ring)
+    return ours, spec.page_size_bytes

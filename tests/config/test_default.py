@@ -11,8 +11,9 @@ from tests.config.checkpoints import LFS_POINTER, QWEN_9B, QWEN_9B_TENSORS, cach
 from vllm_accel.config.capacity import GIB, MIB, Capacity
 
 RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-# With these, the 9B has room to draft by default.
+# With these, the 9B has room to draft by default even with a state for each draft.
 FEW_REQUESTS = "--max-num-seqs=64"
+STATES = "--no-use-replayssm"
 SETTINGS = [
     *(f"--max-num-batched-tokens={n} --max-num-seqs=1" for n in (1, 2, 3, 6, 7)),
     *(f"--max-model-len={n}" for n in (1, 2, 3, 7, -1)),
@@ -46,6 +47,10 @@ SETTINGS = [
     "--scheduling-policy=priority",
     "--kv-sharing-fast-prefill",
     "--kv-offloading-size=1",
+    "--use-replayssm",
+    "--replayssm-buffer-len=1",
+    "--replayssm-buffer-len=64",
+    "--mamba-backend=flashinfer",
     "--enable-lora",
     "--enable-sleep-mode",
     "--enable-prompt-embeds",
@@ -84,11 +89,12 @@ def test_each_flag_that_builds_with_none_builds_without(build, posed, qwen):
 @pytest.mark.parametrize(
     ("flags", "ceiling", "said"),
     [
-        (["--max-num-seqs=64"], 5, "7 recurrent states of 49 MiB in place of 2"),
-        (["--max-num-seqs=256"], 2, "4 recurrent states"),
-        (["--max-num-seqs=256", "--no-enable-prefix-caching"], 3, "of 49 MiB in place of 1"),
-        (["--max-num-seqs=256", "--gpu-memory-utilization=0.8"], 1, "against 256"),
-        (["--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 4, "about 50 requests"),
+        ([], 5, "2 x 60 MiB in place of 2 x 54, so about 314 requests"),
+        (["--no-enable-prefix-caching"], 5, "1 x 60 MiB in place of 1 x 50"),
+        ([STATES, "--max-num-seqs=64"], 5, "7 x 54 MiB in place of 2 x 54"),
+        ([STATES, "--max-num-seqs=256"], 2, "4 x 54 MiB"),
+        ([STATES, "--max-num-seqs=256", "--no-enable-prefix-caching"], 3, "in place of 1 x 50"),
+        ([STATES, "--max-num-seqs=64", "--kv-cache-memory-bytes=18G"], 3, "about 54 requests"),
         (["--max-num-batched-tokens=6", "--max-num-seqs=2"], 4, "ceiling 4"),
     ],
 )
@@ -106,7 +112,7 @@ def test_the_ceiling_follows_the_memory_and_is_announced(build, qwen, flags, cei
         (["--distributed-executor-backend=external_launcher"], "with an external launcher"),
         (["--max-num-batched-tokens=2", "--max-num-seqs=1"], "so low a --max-num-batched-tokens"),
         (["--kv-cache-memory-bytes=1200M"], "might not fit"),
-        ([], "with even one draft"),
+        ([STATES], "with even one draft"),
     ],
 )
 def test_the_default_stays_off_and_says_why(build, qwen, flags, reason):
@@ -145,7 +151,7 @@ def test_a_sharded_checkpoint_in_the_hubs_cache_gets_the_default_offline(build, 
 def test_the_estimate_is_near_what_a_full_server_held(build, qwen, cache, ceiling, served):
     """`served` is the mean requests in a step of the 9B on an H200, with this many GiB of cache."""
     # The log gives the estimate only for the ceiling that it chose, and fewer requests raise that.
-    flags = [f"--kv-cache-memory-bytes={int(cache * GIB)}", "--max-num-seqs=200"]
+    flags = [f"--kv-cache-memory-bytes={int(cache * GIB)}", "--max-num-seqs=200", STATES]
     built = build(qwen, *flags, method="auto")
     assert built.depths[-1] == max(ceiling, 1)
     estimates = re.search(r"about (\d+) requests .* against (\d+)", built.log)
@@ -153,9 +159,17 @@ def test_the_estimate_is_near_what_a_full_server_held(build, qwen, cache, ceilin
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 200), st.integers(1, 200), st.integers(1, 2048), st.integers(8, 2**18))
-def test_the_ceiling_is_the_deepest_that_keeps_three_quarters(cache, state, seqs, length):
-    capacity = Capacity(cache * GIB, GIB, state * MIB, 2, 2**15, 1.125, seqs, length)
+@given(
+    st.integers(0, 200),
+    st.integers(1, 200),
+    st.integers(1, 2048),
+    st.integers(8, 2**18),
+    st.booleans(),
+)
+def test_the_ceiling_is_the_deepest_that_keeps_three_quarters(cache, state, seqs, length, ring):
+    sizes = [state * MIB * (1 + ceiling / 20 if ring else 1) for ceiling in range(6)]
+    counts = [2] * 6 if ring else range(2, 8)
+    capacity = Capacity(cache * GIB, GIB, sizes, counts, 2**15, 1.125, seqs, length)
     ceiling, wanted = capacity.ceiling(5), 0.75 * capacity.requests(0)
     if ceiling:
         assert capacity.requests(ceiling, length) >= 1 and capacity.requests(ceiling) >= wanted

@@ -33,6 +33,7 @@ PATCHED = f"""
     vllm.entrypoints.launchers.launcher:serve_http
     vllm.lora.dp_manager:DPLoRAManager.ensure_loaded
     vllm.lora.model_manager:LoRAModelManager.activate_adapter
+    vllm.model_executor.layers.mamba.ops.gdn_replayssm:gdn_replayssm_verify
     vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model
     vllm.sampling_params:BeamSearchParams.configure_logprobs
     vllm.transformers_utils.config:maybe_override_with_speculators
@@ -48,6 +49,8 @@ PATCHED = f"""
     vllm.v1.serial_utils:run_method
     {GPU}.attn_utils:get_attn_cg_support
     {GPU}.dp_utils:dispatch_cg_and_sync_dp
+    {GPU}.model_states.mamba_hybrid:MambaHybridModelState.postprocess_state
+    {GPU}.model_states.mamba_hybrid:MambaHybridModelState.preprocess_state
     {GPU}.spec_decode.speculator_config:DraftModelSpeculatorConfig.draft_hf_overrides
 """.split()
 
@@ -67,7 +70,9 @@ REPLACED_BY_THE_ROUND = f"""
 STATES = f"""
     vllm.v1.core.sched.output:SchedulerOutput
     vllm.v1.outputs:ModelRunnerOutput
+    vllm.v1.worker.replayssm_utils:ReplaySSMModelContext
     {GPU}.input_batch:InputBatch
+    {GPU}.model_states.mamba_hybrid:MambaHybridModelState
     {GPU}.sample.bad_words:BadWordsState
     {GPU}.sample.logit_bias:LogitBiasState
     {GPU}.sample.penalties:PenaltiesState

@@ -80,6 +80,9 @@ signatures:
     max_query_len=-1, null_block_id=NULL_BLOCK_ID, validate_data=False, out=None, enable_pdl=False
   vllm.model_executor.layers.mamba.ops.gather_initial_states:gather_initial_states: state, indices,
     has_initial_state, dtype=None
+  vllm.model_executor.layers.mamba.ops.gdn_replayssm:gdn_replayssm_verify: mixed_qkv, a, b,
+    A_log, dt_bias, state, d_cache, k_cache, g_cache, ring_start, num_committed, slot_indices,
+    cu_seqlens, out, *, max_query_len, logical_window, scale
   vllm.model_executor.layers.mamba.ops.scatter_states:scatter_states: state, src, indices
   vllm.model_executor.layers.mla:MultiHeadLatentAttentionWrapper.__init__: self, hidden_size,
     num_heads, scale, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, q_lora_rank, kv_lora_rank,
@@ -251,6 +254,10 @@ signatures:
   vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample_tokens: self, grammar_output
   vllm.v1.worker.gpu.model_runner:GPUModelRunner.shutdown: self
   vllm.v1.worker.gpu.model_runner:GPUModelRunner.update_max_model_len: self, max_model_len
+  vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState.postprocess_state: self,
+    idx_mapping, num_sampled, num_computed_tokens=None
+  vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState.preprocess_state: self,
+    input_batch, block_tables, kv_cache_config, num_computed_tokens
   vllm.v1.worker.gpu.sample.gumbel:_murmur3_fmix32: h
   vllm.v1.worker.gpu.sample.gumbel:_murmur3_rotl32: value, shift
   vllm.v1.worker.gpu.sample.gumbel:murmur3_uniform32: seed, pos, offset
@@ -480,6 +487,10 @@ fields:
     ec_connector_output iteration_records kv_connector_output logprobs num_drafted_tokens_per_req
     num_nans_in_logits num_verified_tokens_per_req pooler_output prompt_logprobs_dict prompt_token_id_logprobs_dict
     req_ids sampled_token_ids sampling_masks
+  vllm.v1.worker.replayssm_utils:ReplaySSMModelContext: active_request_indices block_table_ptrs
+    block_table_strides block_tables dst_slots dst_slots_ptrs layer_offsets logical_window mamba_block_size
+    materialize materialize_prefixes max_num_reqs mixers num_layers plan_flush_count plan_ring_start
+    ring_buffer_len src_slots src_slots_ptrs tracker_ptrs tracker_slot_strides
   vllm.v1.worker.gpu.input_batch:InputBatch: cu_num_logits cu_num_logits_np dcp_local_seq_lens
     decode_graph_eligible expanded_idx_mapping expanded_local_pos fast_prefill has_prefill has_structured_output_reqs
     idx_mapping idx_mapping_np input_ids is_padding is_prefilling_np logits_indices mamba_prefill_checkpoints
@@ -487,6 +498,10 @@ fields:
     num_draft_tokens num_draft_tokens_per_req num_reqs num_reqs_after_padding num_scheduled_tokens
     num_tokens num_tokens_after_padding pcp positions prefill_len_np prefill_runs_as_decode_np
     prompt_lens query_start_loc query_start_loc_np req_ids seq_lens seq_lens_cpu_upper_bound
+  vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState: _is_prefilling_gpu _mamba_ctx
+    _mamba_num_accepted_tokens_batch _mamba_src_col_gpu _mamba_src_off_gpu _mamba_state_copy_funcs
+    _mamba_state_idx_gpu _replayssm_query_start_loc _use_replayssm_trackers cache_config num_accepted_tokens_gpu
+    num_speculative_tokens prefix_caching recoverssm
   vllm.v1.worker.gpu.sample.bad_words:BadWordsState: bad_word_offsets bad_word_token_ids num_bad_words
     req_states
   vllm.v1.worker.gpu.sample.logit_bias:LogitBiasState: allowed_token_ids logit_bias logit_bias_token_ids

@@ -61,6 +61,7 @@ from vllm.distributed import (
     ensure_model_parallel_initialized,
     init_distributed_environment,
 )
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.worker.gpu.cudagraph_utils import _init_minimal_kv_cache_for_profiling
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -211,6 +212,11 @@ def other_cases(folder):
     hybrid = Recipe("qwen3_5_text", head_size=256, hidden_size=64, **HYBRID)
     with started(folder, hybrid, gdn_prefill_backend="triton") as (runner, _):
         yield "qwen3.5", tried(runner, rows=2, query_len=1)
+    lookup = {"speculative_config": {"method": "lookup", "num_speculative_tokens": 2}}
+    with started(folder, hybrid, gdn_prefill_backend="triton", **lookup) as (runner, _):
+        with mock.patch.object(gdn, "gdn_replayssm_verify", wraps=gdn.gdn_replayssm_verify) as ring:
+            found = tried(runner, rows=2)
+        yield "qwen3.5, ReplaySSM", found | {"ring_steps": ring.call_count}
 
 
 def main(folder):

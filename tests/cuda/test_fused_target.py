@@ -30,10 +30,15 @@ def found(tmp_path_factory, pytestconfig):
     return json.loads((folder / "found.json").read_text())
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3.5"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3.5", "qwen3.5, ReplaySSM"])
 def test_it_agrees_with_the_transformers_backend_and_with_a_native_model(found, family):
     shapes = found[family]["shapes"]
     assert shapes and all(shape["agrees"] and 0 < shape["error"] < 0.02 for shape in shapes)
+
+
+def test_both_passes_of_a_speculating_hybrid_go_through_replayssm(found):
+    # Four steps write the context. Then each pass runs early and late.
+    assert found["qwen3.5, ReplaySSM"]["ring_steps"] == 4 + 2 * 2
 
 
 def test_only_the_shape_where_it_is_faster_is_captured_with_it(found):

@@ -43,8 +43,8 @@ def pytest_runtest_setup(item):
     if name is None:
         pytest.skip("give --device, or run `make test-device DEVICE=cuda|npu|simulator`")
     for marker in item.iter_markers("only_on"):
-        if marker.args[0] not in (name, _kind(name)):
-            pytest.skip(f"only on {marker.args[0]}")
+        if not {name, _kind(name)}.intersection(marker.args):
+            pytest.skip(f"only on {' or '.join(marker.args)}")
     if marker := item.get_closest_marker("devices"):
         import torch
 

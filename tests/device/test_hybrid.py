@@ -21,6 +21,8 @@ SETUP = hybrid_setup(
     # The tower itself runs in test_hybrid_multimodal.py.
     skip_mm_profiling=True,
     enable_mm_embeds=True,
+    # A state for each draft, also on a GPU. test_replayssm.py has that device's default.
+    additional_config={"vllm_accel": {"replayssm": False}},
 )
 
 

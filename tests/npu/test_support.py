@@ -136,8 +136,8 @@ SETTINGS = {
         ["custom logits processors"],
         ["this way of accepting drafts"],
     ],
-    "`--use-replayssm`, watermarking, vLLM's own speculators such as `ngram`": [
-        ["recurrent state replay"],
+    "ReplaySSM for Mamba2, watermarking, vLLM's own speculators such as `ngram`": [
+        ["ReplaySSM for layers other than Gated DeltaNet"],
         ["watermarking"],
         ["a speculator that is not ours"],
     ],

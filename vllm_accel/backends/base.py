@@ -39,6 +39,8 @@ class Capabilities:
     trees_by_default: bool = False
     # Start-up times the lean drafter's matmuls against the original weights.
     times_low_precision: bool = False
+    # Its compiler takes vLLM's ReplaySSM kernels.
+    replayssm: bool = False
     # All of a Triton program's temporaries must fit an on-chip buffer of about 192 KiB.
     small_kernel_buffer: bool = False
 

@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_subfolder_path
 
 from vllm_accel.compat.front_end import SpeculatorsSettings
+from vllm_accel.config import replayssm
 from vllm_accel.config.capacity import estimate_capacity
 from vllm_accel.config.checkpoints import declares_mtp, recognise_drafter, trained_block
 from vllm_accel.config.default import bundles_mtp, lacks_mtp_tensors, target_weights
@@ -151,15 +152,18 @@ def _ceiling(
     if not target.is_hybrid:
         return min(block or CEILING, BLOCK_CEILING)
     most = min(block or HYBRID_CEILING, HYBRID_CEILING)
-    capacity = estimate_capacity(args, target, parallel, target_weights(target))
+    if ring := replayssm.buffer_len(args, target, parallel, settings):
+        most = max(1, min(most, ring - 1))
+    capacity = estimate_capacity(args, target, parallel, target_weights(target), ring)
     if capacity is None:
         return most
     ceiling = max(1, capacity.ceiling(most))
     logger.info(
         "vllm_accel: the ceiling is %d drafts, chosen from the memory: %s. To draft deeper, "
-        "lower --max-num-seqs or set num_speculative_tokens.",
+        "%sset num_speculative_tokens.",
         ceiling,
         capacity.describe(ceiling),
+        "lower --max-num-seqs or " if ceiling < most else "",
     )
     return ceiling
 

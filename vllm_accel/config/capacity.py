@@ -1,16 +1,22 @@
 """Chooses a hybrid model's depth ceiling from the memory that there is.
 
-A request holds one more recurrent state for each draft, even while the depth is 0. The
-ceiling has to be known before any worker starts, so the cache's size here is an estimate.
+With ReplaySSM, each recurrent state grows by a ring. Without it, a request holds one more state for
+each draft. Both follow the ceiling, even while the depth is 0. It has to be known before any worker
+starts, so the cache's size here is an estimate.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import lcm, prod
 
 import torch
 from vllm.config import CacheConfig, ModelConfig, ParallelConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator
 from vllm.platforms import current_platform
+from vllm.utils.math_utils import round_up
 
+from vllm_accel.config.options import HYBRID_CEILING
 from vllm_accel.config.weights import Weights
 
 MIB, GIB = 2**20, 2**30
@@ -20,6 +26,8 @@ LEAST_SHARE_OF_REQUESTS = 0.75
 TYPICAL_TOKENS = 1024
 # Activations and graphs, and what speculation's wider graphs and the lean drafter add.
 RESERVED_BYTES, SPECULATION_BYTES = 3 * GIB, GIB
+# A prompt's state is saved for the prefix cache between two chunks of the kernel, of this size.
+CHECKPOINT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -28,8 +36,8 @@ class Capacity:
 
     cache: float  # with no drafter
     drafter: float  # what speculation takes from the cache
-    state: float  # of one request, in all recurrent layers
-    plain_states: int  # that a request holds with no speculation
+    state: Sequence[float]  # by ceiling: one state, in all recurrent layers
+    states: Sequence[int]  # by ceiling: how many a request holds
     token: float  # keys and values, in all attention layers
     growth: float  # of both, because vLLM pads each group of layers to hold the drafter's
     max_num_seqs: int
@@ -37,8 +45,8 @@ class Capacity:
 
     def requests(self, ceiling: int, tokens: int = TYPICAL_TOKENS) -> int:
         """How many requests fit at once. A ceiling of 0 stands for no speculation."""
-        states = self.plain_states + ceiling
-        each = states * self.state + min(tokens, self.max_model_len) * self.token
+        each = self.states[ceiling] * self.state[ceiling]
+        each += min(tokens, self.max_model_len) * self.token
         fit = (self.cache - self.drafter) / (each * self.growth) if ceiling else self.cache / each
         return max(0, min(int(fit), self.max_num_seqs))
 
@@ -55,8 +63,9 @@ class Capacity:
 
     def describe(self, ceiling: int) -> str:
         return (
-            f"a request holds {self.plain_states + ceiling} recurrent states of "
-            f"{self.state / MIB:.0f} MiB in place of {self.plain_states}, so about "
+            f"a request's recurrent states take {self.states[ceiling]} x "
+            f"{self.state[ceiling] / MIB:.0f} MiB in place of {self.states[0]} x "
+            f"{self.state[0] / MIB:.0f}, so about "
             f"{self.requests(ceiling)} requests of {min(TYPICAL_TOKENS, self.max_model_len)} "
             f"tokens fit, against {self.requests(0)} with no speculation"
         )
@@ -67,9 +76,12 @@ def has_delta_net(target: ModelConfig) -> bool:
 
 
 def estimate_capacity(
-    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, weights: Weights
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, weights: Weights, ring: int
 ) -> Capacity | None:
-    """For a Gated DeltaNet model. None for others, or if nothing tells the cache's size."""
+    """For a Gated DeltaNet model. None for others, or if nothing tells the cache's size.
+
+    `ring` is ReplaySSM's buffer length, or 0 for a state for each draft.
+    """
     if not (target.is_hybrid and has_delta_net(target)):
         return None
     text, ranks = (
@@ -78,17 +90,23 @@ def estimate_capacity(
     )
     recurrent = text.layer_types.count("linear_attention")
     attention = len(text.layer_types) - recurrent
-    state = recurrent * _state_bytes(args, target) / ranks
     assert isinstance(target.dtype, torch.dtype)
     item = 1 if args.kv_cache_dtype.startswith("fp8") else target.dtype.itemsize
-    token = attention * 2 * target.get_num_kv_heads(parallel) * target.get_head_size() * item
-    token /= parallel.pipeline_parallel_size
+    layer_token = 2 * target.get_num_kv_heads(parallel) * target.get_head_size() * item
+    token = attention * layer_token / parallel.pipeline_parallel_size
+    # vLLM pads a layer's state to the keys and values of a block.
+    multiple = lcm(args.block_size or 16, CHECKPOINT_TOKENS if args.enable_prefix_caching else 1)
+    ceilings = range(HYBRID_CEILING + 1)
+    pages = [
+        round_up(_state_bytes(args, target, parallel, ceiling, ring), multiple * layer_token)
+        for ceiling in ceilings
+    ]
 
     cache: float
     drafter = 0.0
     if args.num_gpu_blocks_override:
         # A block holds the state of as many layers as there are attention layers, or more.
-        block = max(state / recurrent * attention, (args.block_size or 0) * token)
+        block = pages[0] * attention / parallel.pipeline_parallel_size
         cache = args.num_gpu_blocks_override * block
     elif args.kv_cache_memory_bytes:
         cache = args.kv_cache_memory_bytes
@@ -102,12 +120,13 @@ def estimate_capacity(
         drafter = mtp + SPECULATION_BYTES
     else:
         return None
+    # For the prefix cache, vLLM also keeps the state at the request's last block edge.
+    plain_states = 2 if args.enable_prefix_caching else 1
     return Capacity(
         cache=cache,
         drafter=drafter,
-        state=state,
-        # For the prefix cache, vLLM also keeps the state at the request's last block edge.
-        plain_states=2 if args.enable_prefix_caching else 1,
+        state=[page * recurrent / parallel.pipeline_parallel_size for page in pages],
+        states=[plain_states if ring else plain_states + ceiling for ceiling in ceilings],
         token=token,
         growth=1 if args.num_gpu_blocks_override else 1 + 1 / max(attention, 1),
         max_num_seqs=args.max_num_seqs or 2**31,
@@ -119,12 +138,26 @@ def _quantises_on_load(args: EngineArgs, target: ModelConfig) -> bool:
     return bool(args.quantization) and not getattr(target.hf_config, "quantization_config", None)
 
 
-def _state_bytes(args: EngineArgs, target: ModelConfig) -> int:
-    """Of one layer: a matrix for each value head, and the convolution's last inputs."""
+def _state_bytes(
+    args: EngineArgs, target: ModelConfig, parallel: ParallelConfig, ceiling: int, ring: int
+) -> int:
+    """Of one layer: the convolution's last inputs, a matrix for each value head, and any ring."""
     text = target.hf_text_config
-    values = text.linear_num_value_heads * text.linear_value_head_dim
-    keys = text.linear_num_key_heads * text.linear_key_head_dim
+    has_ring = ring and (ceiling or args.use_replayssm)
+    shapes = MambaStateShapeCalculator.gated_delta_net_state_shape(
+        1,  # The heads may not divide among the ranks, and vLLM has its own error for that.
+        text.linear_num_key_heads,
+        text.linear_num_value_heads,
+        text.linear_key_head_dim,
+        text.linear_value_head_dim,
+        text.linear_conv_kernel_dim,
+        num_spec=ceiling,
+        replayssm_buffer_len=ring if has_ring else None,
+    )
     dtypes = (args.mamba_ssm_cache_dtype, getattr(text, "mamba_ssm_dtype", None))
     named = next((d for d in (*dtypes, args.mamba_cache_dtype) if d not in (None, "auto")), None)
-    matrices = values * text.linear_key_head_dim * (4 if named == "float32" else 2)
-    return matrices + (2 * keys + values) * (text.linear_conv_kernel_dim - 1) * 2
+    item = 4 if named == "float32" else 2
+    # The ring holds updates, keys and decays, and has two counters.
+    items = (2, item, item, item, 4, 4)
+    whole = sum(prod(shape) * size for shape, size in zip(shapes, items, strict=False))
+    return int(whole // parallel.tensor_parallel_size)

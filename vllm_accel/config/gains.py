@@ -4,6 +4,7 @@ The configuration, the worker and `doctor` all read this table. Where several fe
 gain, the first is the one to name.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Flag, auto
@@ -31,6 +32,7 @@ class Gain(Flag):
     AUTO_DEPTH = auto()
     MIXED_FULL_GRAPHS = auto()
     WARM_UP = auto()
+    REPLAYSSM = auto()  # by default; vLLM judges --use-replayssm
     DEFAULT_DRAFTER = auto()
     DEFAULT_LEAN_DRAFTER = auto()  # with a fixed method
 
@@ -41,6 +43,8 @@ _ROUNDS = Gain.FAST_PATH | Gain.TREES
 _MADE_UP_STEPS = Gain.WARM_UP | Gain.SUCCESSORS
 # The loaders that find a bundled drafter's tensors among the target's.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
+# vLLM's limits for ReplaySSM.
+_MAX_REPLAYED_DRAFTS, _MAX_RING = 7, 32
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Settings:
         parallel: ParallelConfig,
         speculation: Mapping[str, Any],
     ) -> "Settings":
-        """Enough to judge `DEFAULT_DRAFTER` and `AUTO_DEPTH`, and no other gain."""
+        """Enough to judge `DEFAULT_DRAFTER`, `AUTO_DEPTH` and `REPLAYSSM`, and no other gain."""
         return cls(model, parallel, args, args, speculation)
 
 
@@ -148,6 +152,27 @@ def _can_vote(parallel: ParallelConfig) -> bool:
 
 def _has_recurrent_layers(s: Settings) -> bool:
     return s.model.is_hybrid or s.model.is_attention_free
+
+
+def _has_qwen3_5_layers(model: ModelConfig) -> bool:
+    text = model.hf_text_config
+    return (
+        model.supports_replayssm
+        and text.model_type.startswith("qwen3_5")
+        and not getattr(text, "linear_allow_neg_eigval", False)
+        and text.linear_key_head_dim.bit_count() == text.linear_value_head_dim.bit_count() == 1
+    )
+
+
+def _has_other_recurrent_kernels(s: Settings) -> bool:
+    backend, rounds = (
+        s.engine.mamba_config.backend,
+        s.engine.mamba_config.enable_stochastic_rounding,
+    )
+    if isinstance(args := s.engine, EngineArgs):
+        backend, rounds = args.mamba_backend, rounds or args.enable_mamba_cache_stochastic_rounding
+    is_triton = getattr(backend, "name", str(backend)).upper() == "TRITON"
+    return rounds or not is_triton or os.getenv("VLLM_GDN_DECODE_KERNEL", "").lower() == "cuda"
 
 
 def has_our_speculator(speculation: SpeculativeConfig) -> bool:
@@ -235,7 +260,7 @@ _feature(
 # Several devices.
 _feature(
     "pipeline parallelism",
-    _ROUNDS | _MADE_UP_STEPS | Gain.DEFAULT_DRAFTER,
+    _ROUNDS | _MADE_UP_STEPS | Gain.REPLAYSSM | Gain.DEFAULT_DRAFTER,
     "each stage has only a part of the model",
     "Use --tensor-parallel-size in place of --pipeline-parallel-size.",
     lambda s: s.parallel.pipeline_parallel_size > 1,
@@ -360,11 +385,11 @@ _feature(
     lambda s: s.cache.kv_sharing_fast_prefill,
 )
 _feature(
-    "recurrent state replay",
-    _ROUNDS | Gain.DEFAULT_DRAFTER,
+    "ReplaySSM for layers other than Gated DeltaNet",
+    _ROUNDS,
     _HOST_WORK,
     "Remove --use-replayssm.",
-    lambda s: s.cache.use_replayssm or getattr(s.cache, "use_kda_recoverssm", False),
+    lambda s: s.cache.use_replayssm and not has_delta_net(s.model),
 )
 _feature(
     "offloaded weights",
@@ -476,7 +501,8 @@ _feature(
     | Gain.LOOKUP
     | Gain.SUCCESSORS
     | Gain.AUTO_DEPTH
-    | Gain.MIXED_FULL_GRAPHS,
+    | Gain.MIXED_FULL_GRAPHS
+    | Gain.REPLAYSSM,
     "it serves a drafter",
     """Add --speculative-config '{"method": "auto"}'.""",
     lambda s: not s.speculation,
@@ -490,7 +516,7 @@ _feature(
 )
 _feature(
     "prefill_skip_draft_verification",
-    _ROUNDS | Gain.AUTO_DEPTH,
+    _ROUNDS | Gain.AUTO_DEPTH | Gain.REPLAYSSM,
     "such an engine verifies no drafts",
     "Remove prefill_skip_draft_verification from --speculative-config.",
     lambda s: s.speculation.get("prefill_skip_draft_verification"),
@@ -592,6 +618,64 @@ _feature(
     "our tree kernel writes 16 bits",
     "Remove fuse_attn_quant from --compilation-config.",
     _in_config(lambda c: c.compilation_config.pass_config.fuse_attn_quant),
+)
+
+# ReplaySSM. These rows hold only for a Gated DeltaNet model.
+_REFUSED = "vLLM refuses it there"
+
+
+def _no_replayssm(name: str, reason: str, cure: str, in_use: Callable[[Settings], object]) -> None:
+    _feature(name, Gain.REPLAYSSM, reason, cure, lambda s: has_delta_net(s.model) and in_use(s))
+
+
+_no_replayssm(
+    "this device's compiler",
+    "it does not lower vLLM's kernels for it",
+    "Use a GPU.",
+    lambda _: not current_platform.device_backend().capabilities.replayssm,
+)
+_no_replayssm(
+    "this model's recurrent layers",
+    "it has been tried only on Qwen3.5's, and vLLM has it for few others",
+    _OTHER_MODEL,
+    lambda s: not _has_qwen3_5_layers(s.model),
+)
+_no_replayssm(
+    "a KV connector or micro-batching",
+    _REFUSED,
+    "Remove --kv-transfer-config, --kv-offloading-size, --enable-dbo and --ubatch-size.",
+    lambda s: s.engine.kv_transfer_config or s.cache.kv_offloading_size or s.parallel.use_ubatching,
+)
+_no_replayssm(
+    "other kernels for recurrent layers",
+    _REFUSED,
+    "Remove --mamba-backend, --enable-mamba-cache-stochastic-rounding and VLLM_GDN_DECODE_KERNEL.",
+    _has_other_recurrent_kernels,
+)
+_no_replayssm(
+    "this many drafts",
+    f"it verifies at most {_MAX_REPLAYED_DRAFTS}, and fewer than --replayssm-buffer-len",
+    "Lower num_speculative_tokens.",
+    lambda s: (
+        (s.speculation.get("num_speculative_tokens") or 1)
+        > min(_MAX_REPLAYED_DRAFTS, s.cache.replayssm_buffer_len - 1)
+    ),
+)
+_no_replayssm(
+    "so long a ring",
+    _REFUSED,
+    f"Lower --replayssm-buffer-len to {_MAX_RING}.",
+    lambda s: s.cache.replayssm_buffer_len > _MAX_RING,
+)
+_no_replayssm(
+    "a draft model, adaptive verification or context parallelism",
+    _UNTRIED,
+    "Add --use-replayssm to try it.",
+    lambda s: (
+        s.speculation.get("method") == "draft_model"
+        or s.speculation.get("enable_adaptive_verification")
+        or s.parallel.decode_context_parallel_size * s.parallel.prefill_context_parallel_size > 1
+    ),
 )
 
 # A default must never turn a working command into a failure.

@@ -22,7 +22,7 @@ CONFIG_KEY, RESOLVED_KEY = "vllm_accel", "vllm_accel_resolved"
 SPECULATION, ADDITIONAL = "--speculative-config", f'"{CONFIG_KEY}" in --additional-config'
 # The deepest that `auto` drafts, unless told otherwise.
 CEILING = 7
-# A recurrent layer keeps one state for each draft, so depth costs cache capacity.
+# Each draft adds to a recurrent layer's state, so depth costs cache capacity.
 HYBRID_CEILING = 5
 # Each depth costs a set of graphs, and past 3 neighbours differ by a percent or two.
 _DEPTHS = (0, 1, 2, 3, 5, 7, 11)
@@ -44,12 +44,15 @@ class SpeculationOptions:
     # Whether the method is `auto`, and whether its depth can change from step to step.
     auto_method: bool = False
     auto_depth: bool = False
+    # ReplaySSM's, or 0 if the engine speculates without it, or not at all.
+    replayssm_buffer_len: int = 0
     # None leaves it to `config.lean`, which needs the whole configuration.
     lean_drafter: bool | None = _option(SPECULATION, None, under_auto=True)
     lookup: bool = _option(SPECULATION, False, under_auto=True)
     lookup_scope: Literal["request", "server"] = _option(SPECULATION, "request")
     successors: bool = _option(SPECULATION, False, under_auto=True)
     fused_target: bool = _option(ADDITIONAL, True)
+    replayssm: bool = _option(ADDITIONAL, True)  # whether it may be on by default
     # The most draft nodes for a request. None leaves it to the method and the device.
     tree_nodes: Annotated[int, Field(ge=0, le=MAX_TREE_NODES, strict=True)] | None = _option(
         SPECULATION, None

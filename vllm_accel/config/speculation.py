@@ -10,7 +10,7 @@ from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_accel.compat import drafters as drafters_compat
-from vllm_accel.config import default
+from vllm_accel.config import default, replayssm
 from vllm_accel.config.auto import (
     FIXED_DEPTH,
     TURN_OFF,
@@ -79,7 +79,9 @@ def _build(
     if not settings.get("model") and found and found.model != target.model:
         weights = drafter_weights(settings | {"model": found.model}, args, target)
     check_drafter(speculation, weights)
-    return speculation, options
+    replayssm.announce(args, target, parallel, vars(speculation))
+    length = replayssm.buffer_len(args, target, parallel, vars(speculation))
+    return speculation, replace(options, replayssm_buffer_len=length)
 
 
 def _created(settings: dict[str, Any], create: Create) -> SpeculativeConfig:
@@ -135,8 +137,12 @@ def _build_default(
     ceiling = most = min(HYBRID_CEILING if target.is_hybrid else CEILING, depth_room(args, target))
     if ceiling < 1:
         raise _DefaultOff("with so low a --max-num-batched-tokens or --max-model-len")
+    if ring := replayssm.buffer_len(args, target, parallel, settings.speculation):
+        ceiling = most = min(most, ring - 1)
+        if ceiling < 1:
+            raise _DefaultOff("with so low a --replayssm-buffer-len")
     cost = "it takes one more layer of KV cache"
-    if capacity := estimate_capacity(args, target, parallel, default.target_weights(target)):
+    if capacity := estimate_capacity(args, target, parallel, default.target_weights(target), ring):
         if not capacity.requests(1, target.max_model_len):
             raise _DefaultOff("because a request of --max-model-len tokens might not fit beside it")
         if not (ceiling := capacity.ceiling(most)):

@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.selector import get_attn_backend
 
 from vllm_accel.backends.base import current_backend
-from vllm_accel.config import gains, lean
+from vllm_accel.config import gains, lean, replayssm
 from vllm_accel.config.capacity import has_delta_net
 from vllm_accel.config.gains import Feature, Gain, Settings, obstacles
 from vllm_accel.config.lookup import LOOKUP
@@ -34,6 +34,7 @@ def judge_gains(config: VllmConfig) -> list[Verdict]:
         _lookup(config),
         _automatic_depth(config),
         *_successors(config),
+        *_replayssm(config),
     ]
 
 
@@ -188,6 +189,17 @@ def _successors(config: VllmConfig) -> Iterator[Verdict]:
     except _Undecided as reason:
         verdict = Verdict(verdict.name, "start-up", str(reason))
     yield verdict
+
+
+def _replayssm(config: VllmConfig) -> Iterator[Verdict]:
+    name = "ReplaySSM"
+    if config.speculative_config is None or not has_delta_net(config.model_config):
+        return
+    if config.cache_config.use_replayssm:
+        yield Verdict(name, "on")
+        return
+    cure = f"Remove {replayssm.TURN_OFF}, and replayssm from {ADDITIONAL}."
+    yield _ruled_out(name, Gain.REPLAYSSM, config) or Verdict(name, "off", "it is turned off", cure)
 
 
 def _automatic_depth(config: VllmConfig) -> Verdict:

@@ -50,6 +50,8 @@ def describe_drafter(config: VllmConfig) -> str:
         parts.append("lookup")
     if options.lookup_scope == "server":
         parts.append("draws on earlier replies")
+    if options.replayssm_buffer_len:
+        parts.append("ReplaySSM")
     return ", ".join(parts)
 
 

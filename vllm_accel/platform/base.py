@@ -6,6 +6,7 @@ from vllm.platforms.interface import Platform
 
 from vllm_accel.backends.base import DeviceBackend
 from vllm_accel.compat import front_end as front_end_compat
+from vllm_accel.compat import replayssm as replayssm_compat
 from vllm_accel.compat.methods import register_method
 from vllm_accel.compilation.sizes import apply_capture_plan, check_graph_limit
 from vllm_accel.config.lookup import LOOKUP, LookupConfig
@@ -72,14 +73,17 @@ class AccelPlatform(Platform):
         if parser is not None:
             front_end_compat.read_config_after_equals()
             add_device_flag(parser)
+            replayssm_compat.mark_given_flags(parser)
             front_end_compat.check_flag_first(parser, COMPILATION, check_compilation_flag)
             end_commands_with_one_line()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_accel.config.arguments import check_depth
+        from vllm_accel.config.replayssm import apply_replayssm
 
         check_depth(vllm_config)
+        apply_replayssm(vllm_config)
         super().apply_config_platform_defaults(vllm_config)
         apply_capture_plan(vllm_config, cls.device_backend().max_graphs(vllm_config))
 

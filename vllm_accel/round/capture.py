@@ -13,6 +13,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
+from vllm_accel.compat import replayssm as replayssm_compat
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.manager import GraphContext, RoleGraphManager
 from vllm_accel.observability.coverage import CaptureCost, Coverage, measure_capture
@@ -93,6 +94,7 @@ class RoundGraphs:
             measure_capture() as self.capture_cost,
             freeze_gc_for_cudagraph_capture(),
             worker_compat.capturable_gdn_metadata(),
+            replayssm_compat.capturable_prefill_mask(),
         ):
             if self.inputs.is_captured:
                 self._inputs = self._capture("inputs", self._plain_shapes(), self._inputs_work)

@@ -59,12 +59,14 @@ def _gains_in_table(log):
         "lean drafter": ", lean" in drafter,
         "lookup": "lookup" in drafter,
         "automatic depth": "depth 0/" in drafter,
+        "ReplaySSM": "ReplaySSM" in drafter,
     }
 
 
 def check_agrees(states, log):
     assert "error" not in states, states["error"]
     table = _gains_in_table(log.read_text(errors="replace"))
+    states = {"ReplaySSM": "off"} | states  # It is listed only for recurrent layers.
     assert states.keys() == table.keys()
     wrong = {
         name: state

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class CudaBackend(DeviceBackend):
-    capabilities = Capabilities(trees_by_default=True, times_low_precision=True)
+    capabilities = Capabilities(trees_by_default=True, times_low_precision=True, replayssm=True)
 
     def new_graph_parameters(self) -> GraphParameters:
         return GraphParameters()

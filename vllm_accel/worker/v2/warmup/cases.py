@@ -78,6 +78,8 @@ def _recurrent_state(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
     for depth in sorted({0, *draft_depths(runner.vllm_config)}):
         yield WarmupBatch((depth,), prompt=short)
         yield WarmupBatch((depth, 0))
+    if runner.vllm_config.use_replayssm_trackers:  # A prompt's chunk of one token empties its ring.
+        yield WarmupBatch((), prompt=1, cached=short)
     # A prompt that passes a block's edge saves its state there for the prefix cache.
     block = runner.cache_config.block_size
     hashed = min(block, runner.cache_config.hash_block_size or block)
