@@ -219,10 +219,14 @@ def other_cases(folder):
         yield "qwen3.5, ReplaySSM", found | {"ring_steps": ring.call_count}
 
 
-def main(folder):
+def mend_interpreter():
     triton_interpreter.install()  # for bf16
     InterpreterBuilder.create_fp_to_fp = convert_by_torch
     fused_recurrent.exp = lambda x: tl.exp(x)  # The interpreter misses an alias of `tl.exp`.
+
+
+def main(folder):
+    mend_interpreter()
     init_workspace_manager(torch.device("cpu"))
     found = dict([*dense_cases(folder), *other_cases(folder)])
     (folder / "found.json").write_text(json.dumps(found))

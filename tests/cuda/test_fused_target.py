@@ -8,18 +8,12 @@ import sys
 import pytest
 import torch
 
+from tests.cuda.engine_on_cpu import ENVIRONMENT
+
 pytestmark = [
     pytest.mark.extended,
     pytest.mark.skipif(torch.cuda.is_available(), reason="tests/device does this on the GPU"),
 ]
-
-ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "VLLM_PLUGINS": "",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 
 
 @pytest.fixture(scope="module")

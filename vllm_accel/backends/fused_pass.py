@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 FP8_GROUP = 128
+# Those of vLLM's that hold a layer's cache as a `LayerCache` says, whatever its strides.
+ATTENTION_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 
 
 class Fp8(NamedTuple):

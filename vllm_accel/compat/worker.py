@@ -83,7 +83,7 @@ def capturable_gdn_metadata() -> Iterator[None]:
 
 @contextmanager
 def attention_replaced(layers: Iterable[Any], attend: Callable[..., None]) -> Iterator[None]:
-    """Have each of `layers` call `attend(layer, query, block_table, output)`, for a capture.
+    """Have each of `layers` call `attend(layer, query, output)`, for a capture.
 
     vLLM's attention takes no tree mask. Its cache write is a separate operator, and stays. This
     can go when attention metadata can carry a mask.
@@ -95,11 +95,11 @@ def attention_replaced(layers: Iterable[Any], attend: Callable[..., None]) -> It
         _key: Any,
         _value: Any,
         _cache: Any,
-        metadata: Any,
+        _metadata: Any,
         output: Any,
         **_scales: object,
     ) -> None:
-        attend(layer, query, metadata.block_table, output)
+        attend(layer, query, output)
 
     with ExitStack() as stack:
         for layer in layers:

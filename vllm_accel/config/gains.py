@@ -610,7 +610,7 @@ UNMASKED_ATTENTION = _feature(
     "attention that takes no tree mask",
     Gain.TREES,
     "our tree kernel does not cover it",
-    "Choose FLASH_ATTN or TRITON_ATTN, with a 16-bit or fp8 cache, if the model allows it.",
+    "Choose FLASH_ATTN, FLASHINFER or TRITON_ATTN and a 16-bit or fp8 cache, if the model allows.",
 )
 _feature(
     "attention that quantises its output",

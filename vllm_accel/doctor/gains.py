@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
@@ -69,8 +70,12 @@ def _host_planned_attention(config: VllmConfig) -> Iterator[Feature]:
         return
     for attention in _attention_backends(config):
         name, builder = attention.get_name(), attention.get_builder_cls()
-        if name == "FLASHINFER" and current_platform.is_device_capability_family(100):
-            raise _Undecided("FlashInfer needs its trtllm-gen kernels for it, which it downloads")
+        refused = config.attention_config.use_trtllm_attention is False or envs.VLLM_BATCH_INVARIANT
+        if name == "FLASHINFER" and current_platform.has_device_capability(90) and not refused:
+            raise _Undecided(
+                "FlashInfer needs its trtllm-gen or XQA kernels for it, which vLLM takes only if "
+                "flashinfer-cubin is installed or NVIDIA's server answers"
+            )
         # Making a builder takes a device, and its class is enough for the other backends.
         if not backend.can_capture_metadata(builder.__new__(builder)):
             yield gains.HOST_PLANNED_ATTENTION.named(f"attention backend {name}")

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.utils import AttentionGroup
 
+from vllm_accel.backends.block_tables import split_blocks
 from vllm_accel.round.batch import RoundBatch
 from vllm_accel.round.buffers import RoundBuffers
 from vllm_accel.round.kernels import load_inputs
@@ -82,10 +83,14 @@ class InputStage:
             batch.idx_mapping, batch.query_start_loc, cache_positions, shape.num_tokens
         )
         state.preprocess_state(batch, block_tables, cache, self.req_states.num_computed_tokens.gpu)
+        self._prepare_multimodal_inputs(batch)
+        if shape.is_tree:
+            # Tree attention reads no metadata, and FlashInfer would plan a prompt's on the host.
+            split_blocks(self.attn_groups, block_tables)
+            return {}, slot_mappings
         attn_metadata = state.prepare_attn(
             batch, CUDAGraphMode.FULL, block_tables, slot_mappings, self.attn_groups, cache
         )
-        self._prepare_multimodal_inputs(batch)
         return attn_metadata, slot_mappings
 
     def _prepare_multimodal_inputs(self, batch: InputBatch) -> None:

@@ -7,6 +7,7 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 
 from vllm_accel.backends.base import DeviceBackend, TreeMask
+from vllm_accel.backends.block_tables import LayerTables
 from vllm_accel.drafters.tree.attention import attending_by
 from vllm_accel.drafters.tree.drafter import TreeDrafter
 from vllm_accel.drafters.tree.storage import TreeStorage
@@ -21,6 +22,7 @@ class Trees:
     drafter: TreeDrafter
     verifier: TreeVerifier
     target_layers: list[Attention]
+    block_tables: LayerTables
     seq_lens: torch.Tensor  # [max_num_reqs] of the target's pass
     backend: DeviceBackend
 
@@ -42,4 +44,4 @@ class Trees:
             chain_query_len=shape.chain.verify_len,
             extra_keys=shape.drafts.nodes - shape.drafts.depth,
         )
-        return attending_by(mask, self.target_layers, self.backend)
+        return attending_by(mask, self.target_layers, self.block_tables, self.backend)

@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backend import AttentionType
 
 from vllm_accel.backends.fused_pass import (
+    ATTENTION_BACKENDS,
     Attention,
     DeltaNet,
     Experts,
@@ -25,8 +26,6 @@ from vllm_accel.backends.fused_pass import (
 from vllm_accel.target import NotCovered
 from vllm_accel.target.rotary import native_rotary, transformers_rotary
 from vllm_accel.target.weights import read_experts, read_linear
-
-ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
 
 
 class Family(NamedTuple):

@@ -45,13 +45,22 @@ def _zeros_like(cache: torch.Tensor, blocks: int) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=cache.dtype, device=cache.device).zero_()
 
 
+def _at(cache: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, slice, torch.Tensor]:
+    """The index that gives [slots, kv_heads, 2 * head_size]."""
+    return slots // cache.shape[2], slice(None), slots % cache.shape[2]
+
+
 class Scratch:
     """Use it inside `caches`. It overwrites the input buffers, as capture does."""
 
     def __init__(self, engine: Engine, reading: Reading) -> None:
         self._engine, self._attentions = engine, reading.attentions
         self._delta_nets = reading.delta_nets
-        self._block_size: int = reading.attentions[0].kv_cache.shape[2]
+        first, groups = reading.attentions[0], engine.kv_cache_config.kv_cache_groups
+        group = next(index for index, g in enumerate(groups) if first.layer_name in g.layer_names)
+        self._block_size: int = engine.block_tables.block_sizes[group]
+        # FlashInfer takes few sizes, so its caches may hold each block as several smaller ones.
+        self._parts: int = self._block_size // first.kv_cache.shape[2]
         self._max_model_len = engine.config.model_config.max_model_len
 
     @contextmanager
@@ -62,7 +71,7 @@ class Scratch:
         blocks = _FIRST_OWN_BLOCK + ROWS_WITH_BLOCKS * self._own_blocks(max_query_len)
         try:
             for attention in self._attentions:
-                attention.kv_cache = _zeros_like(attention.kv_cache, blocks)
+                attention.kv_cache = _zeros_like(attention.kv_cache, blocks * self._parts)
             if self._delta_nets:
                 # States are large, so each layer goes on from the state that the last one left.
                 first = self._delta_nets[0].kv_cache
@@ -88,12 +97,14 @@ class Scratch:
                 self._engine.model(**inputs)
             own = slots[step::steps]
             for cache in (attention.kv_cache for attention in self._attentions):
-                cache[_PROMPT_BLOCK][:, own] = cache[_FIRST_OWN_BLOCK][:, own % length]
+                written = cache[_at(cache, _FIRST_OWN_BLOCK * self._block_size + own % length)]
+                cache[_at(cache, _PROMPT_BLOCK * self._block_size + own)] = written
 
     def clear(self) -> None:
         """Forget what the last pass wrote."""
-        for cache in (attention.kv_cache for attention in self._attentions):
-            cache[_FIRST_OWN_BLOCK:] = cache[_PROMPT_BLOCK].clone()
+        for attention in self._attentions:
+            blocks = attention.kv_cache.unflatten(0, (-1, self._parts))
+            blocks[_FIRST_OWN_BLOCK:] = blocks[_PROMPT_BLOCK].clone()
         for delta_net in self._delta_nets[:1]:
             for state in delta_net.kv_cache:
                 state.zero_()
@@ -102,9 +113,8 @@ class Scratch:
         """fp32 [tokens, width] each: new keys and values of the first, second and last cache."""
         context = min(CONTEXT_LEN, self._max_model_len - query_len)
         slots = self._slots(min(rows, ROWS_WITH_BLOCKS), query_len, context).flatten()
-        blocks, offsets = slots // self._block_size, slots % self._block_size
         return [
-            cache_view(attention).float()[blocks, :, offsets].flatten(1)
+            cache_view(attention).float()[_at(attention.kv_cache, slots)].flatten(1)
             for attention in (*self._attentions[:2], self._attentions[-1])
         ]
 

@@ -9,6 +9,7 @@ import torch
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_accel.backends.base import DeviceBackend
+from vllm_accel.backends.block_tables import LayerTables, tables_by_layer
 from vllm_accel.backends.fused_pass import DecodeBatch, FusedPass, LayerCache, cache_view
 from vllm_accel.config.gains import Gain, Settings, first_obstacle
 from vllm_accel.config.options import SpeculationOptions
@@ -28,7 +29,8 @@ class FusedTarget:
 
     def __init__(self, backend: DeviceBackend) -> None:
         self._backend = backend
-        self._model: Any
+        self._engine: Engine
+        self._tables: LayerTables
         self._reading: Reading
         self._pass: FusedPass  # It holds a table that the graphs read.
         self._off_reason = "no decode batch has a full graph"
@@ -61,7 +63,8 @@ class FusedTarget:
         reading = read_model(engine.model, engine.config.model_config.max_model_len)
         if reason := kind.unsupported_reason(reading.model):
             raise NotCovered(reason)
-        self._model, self._reading, self._pass = engine.model, reading, kind(reading.model)
+        self._engine, self._reading, self._pass = engine, reading, kind(reading.model)
+        self._tables = tables_by_layer(engine.attn_groups, engine.block_tables)
 
     def _try(self, engine: Engine, shapes: Iterable[Shape]) -> dict[Shape, Verdict]:
         longest = engine.config.model_config.max_model_len
@@ -100,12 +103,13 @@ class FusedTarget:
         self, query_len: int, inputs: dict[str, Any], ancestors: torch.Tensor | None = None
     ) -> DecodeBatch:
         if (embeddings := inputs.get("inputs_embeds")) is None:
-            embeddings = self._model.embed_input_ids(inputs["input_ids"])
-        caches = []
+            embeddings = self._engine.model.embed_input_ids(inputs["input_ids"])
+        caches, rows = [], len(embeddings) // query_len
         for attention in self._reading.attentions:
-            metadata, _, _, slot_mapping = get_attention_context(attention.layer_name)
-            caches.append(LayerCache(cache_view(attention), metadata.block_table, slot_mapping))
-        positions, seq_lens = inputs["positions"], metadata.seq_lens
+            *_, slot_mapping = get_attention_context(attention.layer_name)
+            table = self._tables[attention.layer_name][:rows]
+            caches.append(LayerCache(cache_view(attention), table, slot_mapping))
+        positions, seq_lens = inputs["positions"], self._engine.input_buffers.seq_lens[:rows]
         return DecodeBatch(embeddings, positions, seq_lens, query_len, caches, ancestors)
 
     def report(self) -> list[dict[str, Any]]:

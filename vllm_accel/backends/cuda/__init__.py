@@ -1,7 +1,7 @@
 """NVIDIA GPUs."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm_accel.backends.base import (
     Capabilities,
@@ -40,8 +40,10 @@ class CudaBackend(DeviceBackend):
         # These go by name, because importing them needs packages that may be missing.
         name = type(builder).__name__
         if name == "FlashInferMetadataBuilder":
-            # Set with the trtllm-gen kernels. The native ones plan from lengths on the host.
-            return bool(getattr(builder, "supports_draft_decode_metadata_update", False))
+            # Its trtllm-gen and XQA kernels read lengths on the device. The native ones plan from
+            # lengths on the host, and so does any attention that is not causal.
+            on_device = getattr(builder, "use_trtllm_decode_attention", False)
+            return on_device and not cast(Any, builder).attention_config.use_non_causal
         latent = ("TritonMLAMetadataBuilder", "FlashAttnMLAMetadataBuilder")
         return name in latent or super().can_capture_metadata(builder)
 

@@ -285,8 +285,8 @@ def decode_attention(
 
     Args:
         query: [rows * query_len, heads, head_size], 16-bit. Only its first stride is free.
-        kv_cache: [blocks, kv_heads, block_size, 2 * head_size], a layer's cache as vLLM's
-            FlashAttention and Triton backends hold it, of the query's type or FP8.
+        kv_cache: [blocks, kv_heads, block_size, 2 * head_size], a layer's cache as vLLM
+            holds it, with heads or slots outermost in a block. It is of the query's type or FP8.
         block_table: [at least rows, blocks of a request].
         seq_lens: [at least rows], the query tokens included. A row of length 0 gives zeros.
         query_len: from 1 to 64.

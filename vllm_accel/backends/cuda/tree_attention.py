@@ -1,4 +1,4 @@
-"""Tree attention for the layers of vLLM's FlashAttention and Triton backends."""
+"""Tree attention for the layers of vLLM's FlashAttention, FlashInfer and Triton backends."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -8,7 +8,7 @@ from vllm.v1.attention.backend import AttentionType
 
 from vllm_accel.backends.base import TreeMask
 from vllm_accel.backends.cuda.attention import decode_attention
-from vllm_accel.backends.fused_pass import cache_view, fp8_cache_scales
+from vllm_accel.backends.fused_pass import ATTENTION_BACKENDS, cache_view, fp8_cache_scales
 
 if TYPE_CHECKING:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def unsupported_reason(layer: Attention) -> str | None:
-    if (backend := layer.attn_backend.get_name()) not in ("FLASH_ATTN", "TRITON_ATTN"):
+    if (backend := layer.attn_backend.get_name()) not in ATTENTION_BACKENDS:
         return f"attention backend {backend}"
     impl = cast("FlashAttentionImpl | TritonAttentionImpl", layer.impl)
     is_16_bit = layer.kv_cache.dtype in (torch.bfloat16, torch.half)

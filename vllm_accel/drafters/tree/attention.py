@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
+import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 
 from vllm_accel.backends.base import DeviceBackend, TreeMask
+from vllm_accel.backends.block_tables import LayerTables
 from vllm_accel.compat import worker as worker_compat
 
 
@@ -15,6 +17,11 @@ def layers_named(config: VllmConfig, names: Iterable[str]) -> list[Attention]:
 
 
 def attending_by(
-    mask: TreeMask, layers: list[Attention], backend: DeviceBackend
+    mask: TreeMask, layers: list[Attention], tables: LayerTables, backend: DeviceBackend
 ) -> AbstractContextManager[None]:
-    return worker_compat.attention_replaced(layers, backend.tree_attention(mask))
+    by_mask = backend.tree_attention(mask)
+
+    def attend(layer: Attention, query: torch.Tensor, output: torch.Tensor) -> None:
+        by_mask(layer, query, tables[layer.layer_name], output)
+
+    return worker_compat.attention_replaced(layers, attend)

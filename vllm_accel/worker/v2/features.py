@@ -41,7 +41,8 @@ def _found(runner: RunnerState, gain: Gain) -> Iterator[Feature]:
         yield gains.UNCAPTURED_DRAFTER.named(reason)
 
     target_groups = _with_builders(runner.attn_groups)
-    for group in target_groups:
+    # FlashInfer answers only while the KV cache is set up, when vLLM has a current configuration.
+    for group in target_groups if gain is Gain.MIXED_FULL_GRAPHS else ():
         builder = type(group.get_metadata_builder())
         support = builder.get_cudagraph_support(runner.vllm_config, group.kv_cache_spec)
         if support != AttentionCGSupport.ALWAYS:

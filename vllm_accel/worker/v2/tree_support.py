@@ -1,5 +1,6 @@
 """Which trees an engine drafts, or why it keeps chains."""
 
+from vllm_accel.backends.block_tables import tables_by_layer
 from vllm_accel.config.gains import Gain
 from vllm_accel.config.options import MAX_TREE_NODES, MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.drafters.tree.attention import layers_named
@@ -70,6 +71,7 @@ def build_trees(runner: RunnerState) -> Trees | None:
         drafter=drafter,
         verifier=TreeVerifier(storage, layers, states.draft_tokens, drafter.num_from_drafter),
         target_layers=[layer for layer, _ in layers],
+        block_tables=tables_by_layer(runner.attn_groups, runner.block_tables),
         seq_lens=runner.input_buffers.seq_lens,
         backend=runner.context.backend,
     )

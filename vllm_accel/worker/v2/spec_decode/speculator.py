@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 )
 
 from vllm_accel.backends.base import TreeMask
+from vllm_accel.backends.block_tables import tables_by_layer
 from vllm_accel.backends.low_precision import LowPrecisionMatmul
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.drafters.base import VerifiedBatch
@@ -71,7 +72,10 @@ class AccelARSpeculator(ModelSpeculator, TargetDependentARSpeculator):
         mask: TreeMask,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         names = self.draft_attn_layer_names
-        with attending_by(mask, layers_named(self.vllm_config, names), self.context.backend):
+        tables = tables_by_layer(self.target_attn_groups, self.block_tables)
+        with attending_by(
+            mask, layers_named(self.vllm_config, names), tables, self.context.backend
+        ):
             for_lm_head, for_next_step = self._run_model(
                 len(idx_mapping), attn_metadata, dict.fromkeys(names, slot_mapping), None
             )
