@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.device.kit import conditions, lean, lookup, rank_lean, scenarios
+from tests.device.kit import conditions, fused, lean, lookup, rank_lean, scenarios
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import VOCAB_SIZE
@@ -24,7 +24,7 @@ SETUP = replace(
     speculation={"lean_drafter": True, "lookup": True},
     warm_up=True,
     profile_memory=True,
-    at_start=(lookup.heads_kept,),
+    at_start=(lookup.heads_kept, fused.unfused_drafter),
 )
 
 

@@ -7,13 +7,17 @@ from dataclasses import replace
 
 import pytest
 
-from tests.device.kit import rank_lean, scenarios
+from tests.device.kit import fused, rank_lean, scenarios
 from tests.device.kit.engine import hybrid_experts_setup
 
 pytestmark = pytest.mark.extended
 WHOLE = hybrid_experts_setup(w8a8=True, auto=True, speculation={"lean_drafter": True}, warm_up=True)
 # A wider pass would take the layers' original weights, which the reference does not.
-SETUP = replace(WHOLE, arguments=WHOLE.arguments | {"max_num_batched_tokens": 32})
+SETUP = replace(
+    WHOLE,
+    arguments=WHOLE.arguments | {"max_num_batched_tokens": 32},
+    at_start=(fused.unfused_drafter,),
+)
 
 
 @pytest.fixture(autouse=True)

@@ -107,6 +107,15 @@ def attention_replaced(layers: Iterable[Any], attend: Callable[..., None]) -> It
         yield
 
 
+def forward_replaced(model: Any, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Have a speculator's model run `forward`, for a capture.
+
+    The speculator calls its model for logits and embeddings too, so no stand-in can take the
+    model's place. This can go when it calls the forward pass in a method of its own.
+    """
+    return patched(model, "forward", forward)
+
+
 def dispatching_to(agreement: object) -> AbstractContextManager[None]:
     """Give vLLM's runner the result of a data-parallel agreement that has already been made.
 

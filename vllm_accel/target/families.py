@@ -38,6 +38,18 @@ class Family(NamedTuple):
 
 
 _NATIVE, _TRANSFORMERS = "vllm.model_executor.models", ("TransformersForCausalLM",)
+_QWEN3_5_MTP = "vllm.models.qwen3_5.nvidia.mtp.Qwen3_5MultiTokenPredictor"
+_QWEN3_5 = Family(
+    "vllm.models.qwen3_5.nvidia.model",
+    "Qwen3_5",
+    (
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5MoeForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5MoeForConditionalGeneration",
+    ),
+    norm_offset=1.0,
+)
 # A checkpoint's `architectures` do not say which code runs it, and a layer that only looks like
 # one of these could differ in ways that a short trial does not show.
 FAMILIES = (
@@ -49,17 +61,7 @@ FAMILIES = (
     Family(f"{_NATIVE}.mixtral", "Mixtral", ("MixtralForCausalLM",)),
     Family(f"{_NATIVE}.qwen3", "Qwen3", ("Qwen3ForCausalLM",)),
     Family(f"{_NATIVE}.qwen3_moe", "Qwen3Moe", ("Qwen3MoeForCausalLM",)),
-    Family(
-        "vllm.models.qwen3_5.nvidia.model",
-        "Qwen3_5",
-        (
-            "Qwen3_5ForCausalLM",
-            "Qwen3_5MoeForCausalLM",
-            "Qwen3_5ForConditionalGeneration",
-            "Qwen3_5MoeForConditionalGeneration",
-        ),
-        norm_offset=1.0,
-    ),
+    _QWEN3_5,
 )
 
 
@@ -88,6 +90,16 @@ def read_model(model: Any, max_model_len: int) -> Reading:
         [layer.self_attn.attn for layer in decoder.layers if hasattr(layer, "self_attn")],
         [layer.linear_attn for layer in decoder.layers if hasattr(layer, "linear_attn")],
     )
+
+
+def read_drafter(model: Any) -> Reading:
+    """What follows an MTP drafter's input projection."""
+    predictor: Any = getattr(model, "model", None)
+    if _class_of(predictor) != _QWEN3_5_MTP or len(predictor.layers) != 1:
+        raise NotCovered(f"it runs as {type(model).__name__}, not as one layer of Qwen3.5")
+    [layer] = predictor.layers
+    fused = FusedModel([_read_layer(layer, _QWEN3_5, None)], _norm(predictor.norm, _QWEN3_5), ())
+    return Reading(fused, [layer.self_attn.attn], [])
 
 
 def _class_of(value: object) -> str:

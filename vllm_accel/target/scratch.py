@@ -169,13 +169,14 @@ class Scratch:
         engine, size, read = self._engine, self._block_size, self._slots(rows, query_len, context)
         first, end = context // size, cdiv(context + query_len, size)
         recurrent = {delta_net.prefix for delta_net in self._delta_nets}
+        attending = {attention.layer_name for attention in self._attentions}
         tables = engine.block_tables.get_dummy_block_tables(rows)
         for table, group in zip(tables, engine.kv_cache_config.kv_cache_groups, strict=True):
             if recurrent.intersection(group.layer_names):
                 # A state for each token, from whichever column vLLM begins at.
                 columns = torch.arange(table.shape[1]) % query_len
                 table.copy_(1 + torch.arange(rows)[:, None] * query_len + columns)
-            else:
+            elif attending.intersection(group.layer_names):
                 table[:, :first] = _PROMPT_BLOCK
                 table[:, first:end].copy_(read[:, :1] // size + torch.arange(end - first))
         written = read.clone()

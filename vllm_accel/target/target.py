@@ -27,6 +27,8 @@ _REPORT_IT = "Those batches run vLLM's pass, so replies are right. Please report
 class FusedTarget:
     """Until `choose` has run, it covers no shape."""
 
+    name = "fused target pass"
+
     def __init__(self, backend: DeviceBackend) -> None:
         self._backend = backend
         self._engine: Engine
@@ -46,11 +48,11 @@ class FusedTarget:
         except Exception as error:
             # The pass is optional, so a model that it cannot read or compile must still start.
             # After a fault on the device, the next call to it ends the start all the same.
-            logger.exception("vllm_accel: the fused target pass failed")
+            logger.exception("vllm_accel: the %s failed", self.name)
             self._off_reason = f"trying it raised {type(error).__name__}"
-            startup.note_downgrade(f"the fused target pass is off: {self._off_reason}", _REPORT_IT)
+            startup.note_downgrade(f"the {self.name} is off: {self._off_reason}", _REPORT_IT)
         if wrong := [shape for shape, verdict in self.verdicts.items() if not verdict.agrees]:
-            disagreement = f"the fused target pass disagrees with vLLM's for {_listed(wrong)}"
+            disagreement = f"the {self.name} disagrees with vLLM's for {_listed(wrong)}"
             startup.note_downgrade(disagreement, _REPORT_IT)
 
     def _build(self, engine: Engine) -> None:
@@ -60,11 +62,18 @@ class FusedTarget:
             raise NotCovered("fused_target is false")
         if feature := first_obstacle(Gain.FUSED_PASS, Settings.of(engine.config)):
             raise NotCovered(f"of {feature.name}")
-        reading = read_model(engine.model, engine.config.model_config.max_model_len)
+        reading = self._read(engine)
         if reason := kind.unsupported_reason(reading.model):
             raise NotCovered(reason)
         self._engine, self._reading, self._pass = engine, reading, kind(reading.model)
         self._tables = tables_by_layer(engine.attn_groups, engine.block_tables)
+
+    def _read(self, engine: Engine) -> Reading:
+        return read_model(engine.model, engine.config.model_config.max_model_len)
+
+    def _new_trial(self, engine: Engine) -> tuple[Scratch, Trial]:
+        scratch = Scratch(engine, self._reading)
+        return scratch, Trial(engine, scratch, self._reading.model)
 
     def _try(self, engine: Engine, shapes: Iterable[Shape]) -> dict[Shape, Verdict]:
         longest = engine.config.model_config.max_model_len
@@ -73,8 +82,7 @@ class FusedTarget:
             raise NotCovered("no full graph is for a decode batch that is small enough")
         start, groups = time.perf_counter(), group_shapes(taken)
         verdicts: dict[Shape, Verdict] = {}
-        scratch = Scratch(engine, self._reading)
-        trial = Trial(engine, scratch, self._reading.model)
+        scratch, trial = self._new_trial(engine)
         with scratch.caches(max(q for _, q in taken), max(r * q for r, q in groups)):
             batches = []
             for rows, query_len in taken:
@@ -86,7 +94,8 @@ class FusedTarget:
                 logger.debug("vllm_accel: fused pass of %d x %d: %s", rows, query_len, verdict)
                 verdicts |= dict.fromkeys(group, verdict)
         logger.info(
-            "vllm_accel: compiling and trying the fused target pass took %.1f s",
+            "vllm_accel: compiling and trying the %s took %.1f s",
+            self.name,
             time.perf_counter() - start,
         )
         return verdicts
@@ -102,8 +111,7 @@ class FusedTarget:
     def _batch(
         self, query_len: int, inputs: dict[str, Any], ancestors: torch.Tensor | None = None
     ) -> DecodeBatch:
-        if (embeddings := inputs.get("inputs_embeds")) is None:
-            embeddings = self._engine.model.embed_input_ids(inputs["input_ids"])
+        embeddings = self._embeddings(inputs)
         caches, rows = [], len(embeddings) // query_len
         for attention in self._reading.attentions:
             *_, slot_mapping = get_attention_context(attention.layer_name)
@@ -111,6 +119,13 @@ class FusedTarget:
             caches.append(LayerCache(cache_view(attention), table, slot_mapping))
         positions, seq_lens = inputs["positions"], self._engine.input_buffers.seq_lens[:rows]
         return DecodeBatch(embeddings, positions, seq_lens, query_len, caches, ancestors)
+
+    def _embeddings(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """What enters the first layer."""
+        embeddings: torch.Tensor | None = inputs.get("inputs_embeds")
+        if embeddings is None:
+            embeddings = self._engine.model.embed_input_ids(inputs["input_ids"])
+        return embeddings
 
     def report(self) -> list[dict[str, Any]]:
         """Each shape, with the figures of the one that was tried for its group."""

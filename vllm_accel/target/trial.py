@@ -1,6 +1,7 @@
 """Runs vLLM's pass and the fused one on the same made-up batches, to compare results and times."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -67,15 +68,26 @@ def agrees(errors: Sequence[torch.Tensor], noise: Sequence[torch.Tensor] | None)
 
 
 class Trial:
-    def __init__(self, engine: Engine, scratch: Scratch, model: FusedModel) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        scratch: Scratch,
+        model: FusedModel,
+        exactly: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> None:
+        """If vLLM's pass has been made coarser, results are compared inside `exactly`."""
         self._engine, self._scratch, self._step = engine, scratch, rounding_step(model)
+        self._exactly = exactly
 
     def compare(self, rows: int, query_len: int, fused: Forward) -> Verdict:
         # Some models treat late positions in a way of their own.
         places = PROMPT_LEN, self._engine.config.model_config.max_model_len
-        found = [self._errors(rows, query_len, position, fused) for position in places]
+        with self._exactly() if self._exactly else nullcontext():
+            found = [self._errors(rows, query_len, position, fused) for position in places]
         stock = self._engine.model
         with self._scratch.batch(rows, query_len) as inputs:
+            if self._exactly:
+                stock(**inputs)  # Its own kernels have yet to run.
             times = timing.time_from_graphs(lambda: stock(**inputs), lambda: fused(**inputs))
         typical = torch.stack([each.median() for errors, _ in found for each in errors]).max()
         return Verdict(all(agrees(*each) for each in found), typical.item(), *times)

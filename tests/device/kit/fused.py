@@ -16,6 +16,13 @@ def fused_wherever_it_agrees(host):
     return patch.object(Verdict, "wins", property(lambda verdict: verdict.agrees))
 
 
+def unfused_drafter(host):
+    """For an engine whose drafts are judged as the lean drafter's, whichever pass is faster."""
+    from vllm_accel.target.drafter import FusedDrafter
+
+    return patch.object(FusedDrafter, "covers", lambda *_: False)
+
+
 @contextmanager
 def kernels_noted(host):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -36,3 +43,14 @@ class Fused:
     def test_the_graphs_hold_its_kernels(self, engine):
         run = engine.check([Ask(prompt(9), 12)], kernels_noted)
         assert "_norm_kernel" in run.notes["kernels"]
+
+
+@pytest.mark.only_on("cuda")
+class FusedDrafts:
+    """For such an engine with Qwen3.5's MTP drafter, whose drafts `engine.check` then judges."""
+
+    def test_every_shape_of_the_drafter_agrees_with_vllms_pass(self, engine):
+        shapes = engine.facts["report"]["fused_drafter"]
+        assert {1, engine.setup.k + 1} <= {shape["query_len"] for shape in shapes}
+        assert all(shape["agrees"] for shape in shapes), shapes
+        assert f"fused draft pass: on for {len(shapes)} batch shapes" in engine.log.read_text()

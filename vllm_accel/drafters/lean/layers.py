@@ -1,6 +1,7 @@
 """Gives the drafter's own linear layers a low-precision copy of their weight."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -90,6 +91,20 @@ def _quantise_vllm_layers(
             layer.quant_method = LeanLinearMethod(matmul(weight, kind in _INPUT_PROJECTIONS))
     experts = (name for name, m in drafter.named_modules() if isinstance(m, RoutedExperts))
     return reasons | dict.fromkeys(experts, "routed experts")
+
+
+@contextmanager
+def original_weights(drafter: nn.Module) -> Iterator[None]:
+    """Inside this, vLLM's layers are as they were loaded."""
+    methods = {layer: getattr(layer, "quant_method", None) for layer in drafter.modules()}
+    lean: dict[Any, Any] = {k: m for k, m in methods.items() if isinstance(m, LeanLinearMethod)}
+    try:
+        for layer in lean:
+            layer.quant_method = UnquantizedLinearMethod()
+        yield
+    finally:
+        for layer, method in lean.items():
+            layer.quant_method = method
 
 
 def _copies(drafter: nn.Module) -> Iterator[tuple[LowPrecisionMatmul, Any]]:

@@ -11,6 +11,7 @@ from vllm_accel.config.lookup import LOOKUP
 from vllm_accel.config.options import MAX_VERIFIED_TOKENS, SpeculationOptions
 from vllm_accel.observability import startup
 from vllm_accel.round.capture import RoundGraphs
+from vllm_accel.target.drafter import FusedDrafter
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager
 from vllm_accel.worker.v2.runner_state import RunnerState
 from vllm_accel.worker.v2.spec_decode.build import graph_managers
@@ -20,6 +21,10 @@ from vllm_accel.worker.v2.tree_support import why_no_trees
 def _graph_owners(runner: RunnerState) -> list[RoleGraphManager | RoundGraphs]:
     managers = [runner.cudagraph_manager, *graph_managers(runner.speculator)]
     return [*managers, runner.round.graphs] if runner.round else [*managers]
+
+
+def _fused_drafter(runner: RunnerState) -> FusedDrafter | None:
+    return runner.accel_speculator.fused if runner.accel_speculator else None
 
 
 def log_table(runner: RunnerState) -> None:
@@ -49,6 +54,8 @@ def log_table(runner: RunnerState) -> None:
     if config.speculative_config is not None:
         if config.speculative_config.custom_method == LOOKUP:
             drafter += f"\nsuccessors: {runner.successors_status}"
+        if fused := _fused_drafter(runner):
+            drafter += f"\n{fused.name}: {fused.describe()}"
         drafter += f"\ndraft trees: {runner.trees or f'off, {why_no_trees(runner)}'}"
     device = f"{runner.device} ({name})"
     startup.log_table(
@@ -67,6 +74,7 @@ def describe(runner: RunnerState) -> dict[str, Any]:
         **runner.counters.as_dict(),
         "graphs": {each.role: asdict(each.coverage()) for each in _graph_owners(runner)},
         "fused_target": runner.fused_target.report(),
+        **({"fused_drafter": fused.report()} if (fused := _fused_drafter(runner)) else {}),
         "graph_bytes": runner.graph_bytes,
         **({"draft_sources": runner.lookup.counts()} if runner.lookup else {}),
         "round_costs": list(runner.round_costs.items()),

@@ -12,7 +12,10 @@ from vllm_accel.drafters.base import Drafter
 from vllm_accel.drafters.lookup.lookup import Lookup
 from vllm_accel.drafters.tree.drafter import TreeDrafter
 from vllm_accel.drafters.tree.pool import NodePool
+from vllm_accel.round.shape import RoundShape
 from vllm_accel.scheduling.salts import salt_of
+from vllm_accel.target.drafter import FusedDrafter
+from vllm_accel.target.scratch import Engine
 
 
 class AccelSpeculator(BaseSpeculator):
@@ -20,6 +23,7 @@ class AccelSpeculator(BaseSpeculator):
 
     req_states: RequestState
     lookup: Lookup | None = None
+    fused: FusedDrafter | None = None  # only for the kind of drafter that may have one
 
     @abstractmethod
     def drafter(self) -> Drafter:
@@ -35,6 +39,9 @@ class AccelSpeculator(BaseSpeculator):
     def fallback_reason(self) -> str | None:
         """Why `drafter` cannot be captured in this engine, if it cannot."""
         return None
+
+    def choose_passes(self, target: Engine, shapes: list[RoundShape]) -> None:
+        """Try `fused` for the rounds of these shapes, before they are captured."""
 
     def attention_groups(self) -> list[list[AttentionGroup]]:
         return []

@@ -28,9 +28,13 @@ from vllm_accel.drafters.lean.advance import advance
 from vllm_accel.drafters.lean.copies import Head
 from vllm_accel.drafters.lean.greedy_head import GreedyHead
 from vllm_accel.drafters.lean.kernels import argmax_candidates
+from vllm_accel.drafters.lean.layers import original_weights
 from vllm_accel.drafters.tree.attention import attending_by, layers_named
 from vllm_accel.drafters.tree.by_level import LevelGrower
 from vllm_accel.drafters.tree.pool import NodePool
+from vllm_accel.round.shape import RoundShape
+from vllm_accel.target.drafter import FusedDrafter
+from vllm_accel.target.scratch import Engine
 from vllm_accel.worker.v2.managers import EagleDecodeGraphManager, EaglePrefillGraphManager
 from vllm_accel.worker.v2.spec_decode import prompt_steps
 from vllm_accel.worker.v2.spec_decode.graph_modes import choose_graph_modes
@@ -362,3 +366,27 @@ class AccelEagleSpeculator(AccelARSpeculator, EagleSpeculator):
 
 class AccelMTPSpeculator(AccelARSpeculator, MTPSpeculator):
     """Serves `mtp`."""
+
+    fused: FusedDrafter
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fused = FusedDrafter(self.context.backend, original_weights)
+
+    def choose_passes(self, target: Engine, shapes: list[RoundShape]) -> None:
+        # A round keeps the target's block tables up to date, and its groups hold our layer too.
+        names = self.draft_attn_layer_names
+        groups = [[g for g in row if names & {*g.layer_names}] for row in target.attn_groups]
+        engine = target._replace(
+            model=self.model, input_buffers=self.input_buffers, attn_groups=groups
+        )
+        first = [(shape.rows, shape.chain.verify_len) for shape in shapes if shape.drafts.depth]
+        later = [(shape.rows, 1) for shape in shapes if shape.drafts.depth > 1]
+        self.fused.choose(engine, first + later)
+
+    def draft(self, verified: VerifiedBatch, depth: int) -> torch.Tensor:
+        # At depth 0 the pass ends with its cache write, which is less work than a fused one.
+        if not (depth and self.fused.verdicts):
+            return super().draft(verified, depth)
+        with self.fused.standing_in(verified.batch.num_reqs):
+            return super().draft(verified, depth)
