@@ -106,6 +106,20 @@ def test_failed_engines_cost_only_their_own_cells(bench):
     assert not bench.survivors()
 
 
+def test_experts_are_counted_after_all_timing_and_a_failed_count_costs_no_cell(bench):
+    flags = ["--sides=*-k3", "--depths=3", "--loads=1,2", "--requests=1", "--max-engines=2"]
+    assert bench.start("qwen3-30b-a3b-fp8", *flags, faults={"-3": "no-count"}).wait() == 0
+    ours, stock = bench.sides()["ours-k3"], bench.sides()["stock-k3"]
+    assert (ours.memory_gib, stock.memory_gib) == (5.5, 5) and len(stock.cells) == 2
+    notes = [json.loads(line) for line in bench.notes.read_text().splitlines()]
+    later = notes[[kind for _, kind, _ in notes].index("call") :]
+    # One batch for each load, and no timed request, whose replies are longer.
+    assert [body["max_tokens"] for _, kind, body in later if kind == "request"] == [33, 34, 34]
+    table = (bench.output / "results.md").read_text()
+    assert table.count("19.5 by 4.0 tokens") == 2
+    assert "experts of stock-k3 could not be counted" in table and "no supported MoE" in table
+
+
 def test_an_engine_that_stalls_is_given_up(bench):
     flags = ["--sides=ours-k3", "--workloads=penalty", "--timeout=2"]
     assert bench.start("llama-1b", *flags, faults={"accel-3": "stall"}).wait() == 1

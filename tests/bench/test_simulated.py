@@ -157,5 +157,9 @@ def test_serving_traffic_runs_and_says_that_it_is_simulated(tmp_path, tiny, mode
     assert real.cell(1, "sampled").fast_path_share > 0.9
     for cell in shape.cells:
         assert cell.tokens == 12 * cell.requests and cell.mean_round_ms and cell.tpot_p99_ms
+        # Each token takes two of the four, and several tokens do not all take the same two.
+        assert cell.load <= cell.touched.tokens <= 3 * cell.load
+        assert 2 <= cell.touched.experts <= min(4, 2 * cell.touched.tokens)
+    assert shape.cell(2, "mixed").touched.experts > 2
     assert len(shape.cells) == 3 and shape.logged_graph_gib is not None
     assert "RescalingLoader" in (tmp_path / "out" / "logs" / shape.log).read_text()

@@ -1,5 +1,7 @@
 """The checkpoints and random weights that `bench` makes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_accel.bench import suites
+from vllm_accel.bench.expert_counts import ExpertCounts
 from vllm_accel.bench.random_weights import rescale_dummy_weights
 from vllm_accel.bench.widen import write_widened
 
@@ -91,3 +94,17 @@ def test_rescaled_fp8_products_have_their_gains_and_layers_route_differently():
         assert scale.unique().tolist() == pytest.approx([gain / outputs.std().item()], rel=0.1)
     assert model.a.gate.weight.std() > 0.03
     assert not torch.equal(model.a.gate.weight, model.b.gate.weight)
+
+
+def test_experts_are_counted_in_the_fullest_rounds_without_prompts_or_padding():
+    counts = ExpertCounts()
+    for requests, has_prefill, layers in (
+        (3, True, [[[0, 1], [2, 3], [4, 5]]]),
+        (2, False, [[[0, 1], [1, 2], [-1, -1]], [[0, 1], [1, 0], [-1, -1]]]),
+        (1, False, [[[6, 7]]]),
+    ):
+        counts.begin_step(SimpleNamespace(num_reqs=requests, has_prefill=has_prefill))
+        for index, chosen in enumerate(layers):
+            counts.capture(index, torch.tensor(chosen))
+    assert counts.take() == {"experts": 2.5, "tokens": 2}
+    assert counts.take() is None

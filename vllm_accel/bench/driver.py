@@ -79,7 +79,7 @@ class Driver:
                 self._warm_up(pool, engines)
                 for _, group in groupby(engines, key=lambda engine: engine.side.suite.name):
                     self._measure(list(group))
-                self._measure_memory(_working(engines))
+                self._stop_in_turn(_working(engines))
             finally:
                 self._stopping = True
                 for engine in engines:
@@ -163,20 +163,24 @@ class Driver:
             self._say(f"Past --time-limit, so this is left out: {what}")
         return late
 
-    def _measure_memory(self, engines: Sequence[TrafficEngine]) -> None:
-        """Stop engines one by one, and note the memory that each gives back.
+    def _stop_in_turn(self, engines: Sequence[TrafficEngine]) -> None:
+        """Count each engine's experts, stop it, and note the memory that it held before both.
 
         No figure from inside an engine will do. vLLM's is the fall in the whole device's free
         memory while the others start too, and torch's misses what the driver holds for graphs.
         """
-        if self._device.info.kind != "cuda":
-            return
-        free = self._device.free_bytes()
+        on_cuda = self._device.info.kind == "cuda"
+        free = self._device.free_bytes() if on_cuda else 0
         for engine in engines:
+            counting = f"Counting the experts of {engine.side.label}"
+            if engine.side.suite.shape.has_experts and not self._is_late(counting):
+                self._say(counting)
+                self._attempt(engine, engine.count_experts)
             engine.kill()
             engine.wait()
-            before, free = free, self._device.free_bytes()
-            engine.result.memory_gib = (free - before) / GIB if free > before else None
+            if on_cuda:
+                before, free = free, self._device.free_bytes()
+                engine.result.memory_gib = (free - before) / GIB if free > before else None
 
     def _check_replies(self) -> None:
         """Check the replies that are new. The engines are gone, so the fp32 target has room."""

@@ -15,6 +15,13 @@ from vllm_accel.errors import AccelError
 VERSION = 3
 
 
+class TouchedExperts(BaseModel):
+    """Means for one layer in one round, counted after the timed turns."""
+
+    experts: float
+    tokens: float
+
+
 class Cell(BaseModel):
     """One engine under one workload at one load."""
 
@@ -47,6 +54,7 @@ class Cell(BaseModel):
     tpot_p99_ms: float | None = None
     preemptions: int = 0
     repeated_prompts: bool = False
+    touched: TouchedExperts | None = None
     # The replies under a JSON schema that finished, and what was wrong with any of them.
     schema_replies: int = 0
     schema_errors: list[str] = []
@@ -102,6 +110,8 @@ class SideResult(BaseModel):
     error: str | None = None
     # The cells that were lost while the engine lived, each with its cause.
     cell_errors: dict[str, str] = {}
+    # Why the experts that its rounds touch could not be counted.
+    count_error: str | None = None
     startup_s: float | None = None
     # vLLM logs the fall in the whole device's free memory, other engines' share included.
     logged_graph_gib: float | None = None

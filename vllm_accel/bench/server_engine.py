@@ -152,9 +152,11 @@ class ServerEngine:
         return False
 
     def _accel_report(self) -> dict[str, Any]:
-        answer = self._request("POST", "/collective_rpc", {"method": "accel_report"})
-        report: dict[str, Any] = answer.json()["results"][0]
+        report: dict[str, Any] = self._call_worker("accel_report")
         return report
+
+    def _call_worker(self, method: str) -> Any:
+        return self._request("POST", "/collective_rpc", {"method": method}).json()["results"][0]
 
     def _read_counters(self) -> Counter[str]:
         counters: Counter[str] = Counter()

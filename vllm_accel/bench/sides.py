@@ -196,8 +196,8 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
         options["compilation-config"] = graphs
     if suite.synthetic:
         options |= {"load-format": "dummy", "skip-tokenizer-init": True}
-        if shape.is_fp8 or shape.has_experts:
-            options["worker-extension-cls"] = "vllm_accel.bench.worker.OrdinaryActivations"
+    if shape.has_experts or (suite.synthetic and shape.is_fp8):
+        options["worker-extension-cls"] = "vllm_accel.bench.worker.BenchExtension"
     if side.variant == "replayssm":
         options["use-replayssm"] = True
     memory = shape.engine_bytes(cache_bytes, requests, step_tokens, side.depth)

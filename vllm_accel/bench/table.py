@@ -81,6 +81,8 @@ def _problems(run: Run, suite: SuiteResult, side: SideResult) -> Iterator[str]:
         yield f"**{name} failed.** {_text(side.error)} (logs/{_text(side.log)})"
     elif len(side.cells) + len(side.cell_errors) < len(cases):
         yield f"**{name} has not been measured in every cell.**"
+    if side.count_error:
+        yield f"**The experts of {name} could not be counted.** {_text(side.count_error)}"
     for case, error in side.cell_errors.items():
         yield f"**{name} failed for {case}.** {_text(error)}"
     for cell in side.cells:
@@ -117,10 +119,16 @@ def _cells(suite: SuiteResult) -> list[dict[str, str]]:
                     "Spread": _number(cell.spread, ".1%"),
                     "Acceptance": _number(cell.acceptance if side.depth else None, ".2f"),
                     "Depth": _depths(cell.depths) if side.auto else "",
+                    "Experts": _experts(cell),
                     "Fast path": _fast_path(cell),
                 }
                 rows.append(row)
     return rows
+
+
+def _experts(cell: Cell) -> str:
+    touched = cell.touched
+    return f"{touched.experts:.1f} by {touched.tokens:.1f} tokens" if touched else ""
 
 
 def _fast_path(cell: Cell) -> str:

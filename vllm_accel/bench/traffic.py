@@ -13,6 +13,7 @@ from vllm_accel.bench.workloads import HISTORY, SCHEMA_INSTRUCTION, STEADY, Case
 _WARM_UP_REQUESTS, _WARM_UP_TOKENS = 4, 64
 # Short, so that nearly every step of `steady` only decodes.
 _STEADY_PROMPT_TOKENS = 128
+_COUNTED_TOKENS = 32
 _TASKS = ["Explain", "Write a story about", "List ten facts about", "Write a quiz on"]
 _TASKS += ["Write a letter about", "Give the history of", "Write a speech on", "Review a book on"]
 _TOPICS = ["tides", "chess", "bread", "glaciers", "bicycles", "bees", "opera", "compilers"]
@@ -111,6 +112,14 @@ class Traffic:
         requests = list(islice(self._fillers(case, draws), number))
         for request in requests:
             _shorten(request, draws.randint(_WARM_UP_TOKENS // 2, _WARM_UP_TOKENS))
+        return Turn([], requests, iter(()))
+
+    def one_batch(self, case: Case) -> Turn:
+        """A case's own kind of requests, just long enough to decode together for some rounds."""
+        requests = list(islice(self._fillers(case, random.Random(f"{case} batch")), case.load))
+        for request in requests:
+            # The first replies grow while the other prompts queue.
+            _shorten(request, _COUNTED_TOKENS + case.load)
         return Turn([], requests, iter(()))
 
     def priming(self) -> Turn:

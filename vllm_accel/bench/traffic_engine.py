@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_accel.bench.client import Answer, RequestFailure, send
-from vllm_accel.bench.results import Cell, Reply
+from vllm_accel.bench.results import Cell, Reply, TouchedExperts
 from vllm_accel.bench.server_engine import EngineFailure, ServerEngine, Settings
 from vllm_accel.bench.sides import Side
 from vllm_accel.bench.tally import Tally
@@ -61,6 +61,17 @@ class TrafficEngine(ServerEngine):
         if self._traffic.prompts:
             self._keep_replies(case, tally.answers)
         return cell
+
+    def count_experts(self) -> None:
+        """Add to each cell. It leaves the engine with no graphs, so nothing may be timed after."""
+        try:
+            self._call_worker("bench_count_experts")
+            for cell in self.result.cells:
+                self._send(self._traffic.one_batch(Case(cell.workload, cell.load)), cell.load)
+                if means := self._call_worker("bench_take_experts"):
+                    cell.touched = TouchedExperts(**means)
+        except (CellFailure, EngineFailure) as error:  # Its times stand all the same.
+            self.result.count_error = str(error)
 
     def _send(self, turn: Turn, load: int) -> list[Answer]:
         try:

@@ -127,6 +127,22 @@ def dispatching_to(agreement: object) -> AbstractContextManager[None]:
     return patched(model_runner, "dispatch_cg_and_sync_dp", lambda *_args, **_kwargs: agreement)
 
 
+def watch_eagerly(runner: Any, before_step: Callable[[Any], None]) -> None:
+    """From now on, run the target with no graphs, and show `before_step` each `InputBatch`.
+
+    No callback runs in a graph. This can go when vLLM can begin to report routed experts after
+    its start, at no cost until then.
+    """
+    prepare = runner.prepare_inputs
+
+    def prepare_and_show(*args: Any, **kwargs: Any) -> Any:
+        before_step(batch := prepare(*args, **kwargs))
+        return batch
+
+    runner.prepare_inputs = prepare_and_show
+    runner.cudagraph_manager._graphs_captured = False
+
+
 _GPU, _MAMBA = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba"
 _FLA = "vllm.third_party.flash_linear_attention.ops"
 # A batch of over 1 GiB of logits is verified in slices.

@@ -5,7 +5,7 @@ import os
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from vllm import FAULT, FLAGS, note, report, start
+from vllm import DEPTH, FAULT, FLAGS, note, report, start
 
 totals = {"replies": 0, "accepted": 0}
 
@@ -34,6 +34,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if body.get("method", "").startswith("bench_"):
+            note("call", body["method"])
+            if FAULT == "no-count":
+                return self.answer("no supported MoE router", 500)
+            return self.answer(json.dumps({"results": [{"experts": 19.5, "tokens": 1 + DEPTH}]}))
         if self.path == "/collective_rpc":
             counts = report(4 * totals["replies"], totals["replies"])
             return self.answer(json.dumps({"results": [counts]}))
