@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 for library in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
     sys.modules[f"vllm.{library}"] = ModuleType(library)
-sys.modules["vllm.compilation.backends"] = mock.Mock()  # Its passes need those libraries.
+sys.modules["vllm.compilation.backends"] = mock.MagicMock()  # Its passes need those libraries.
 sys.modules["flashinfer"] = None
 for op in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
     setattr(torch.ops._C, f"cutlass_{op}", lambda capability: True)
@@ -114,9 +114,10 @@ def started(folder, recipe, overrides=None, **arguments):
         runner.load_model()
         vllm.platforms.current_platform.update_block_size_for_backend(config)
         _init_minimal_kv_cache_for_profiling(runner)
-        runner.model.set_aux_hidden_state_layers((0, 2))
-        runner.use_aux_hidden_state_outputs = True
-        yield runner, reference.target
+        if not recipe.drafter:
+            runner.model.set_aux_hidden_state_layers((0, 2))
+            runner.use_aux_hidden_state_outputs = True
+        yield runner, reference.drafter or reference.target
 
 
 def outcome(fused):
@@ -154,6 +155,16 @@ def error_of_reading(runner, target, tokens=9):
     batch, sees = models.make_batch(sizes, torch.float32, [tokens], tokens, layers=2)
     batch = batch._replace(embeddings=runner.model.embed_input_ids(ids))
     ours, theirs = decoder.forward(model, batch, sees)[0], target.model(ids[None])[0][0]
+    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median().item()
+
+
+def error_of_reading_a_drafter(runner, drafter, tokens=9):
+    model, inputs = families.read_drafter(runner.speculator.model).model, drafter.embed.weight
+    sizes = models.Sizes(128, 0, 2, 1, model.layers[0].mixer.head_size)
+    batch, sees = models.make_batch(sizes, torch.float32, [tokens], tokens)
+    batch = batch._replace(embeddings=inputs[:tokens], positions=batch.positions.expand(3, -1))
+    ours = decoder.forward(model, batch, sees)[0]
+    theirs = drafter.body(inputs_embeds=inputs[None, :tokens], use_cache=False)[0][0]
     return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median().item()
 
 
@@ -217,6 +228,10 @@ def other_cases(folder):
         with mock.patch.object(gdn, "gdn_replayssm_verify", wraps=gdn.gdn_replayssm_verify) as ring:
             found = tried(runner, rows=2)
         yield "qwen3.5, ReplaySSM", found | {"ring_steps": ring.call_count}
+    recipe = Recipe("qwen3_5_moe_text", "mtp", head_size=256, fp8="block", recurrent_layers=1)
+    mtp = {"method": "mtp", "num_speculative_tokens": 1, "lean_drafter": False}
+    with started(folder, recipe, gdn_prefill_backend="triton", speculative_config=mtp) as found:
+        yield "qwen3.5's drafter, block", error_of_reading_a_drafter(*found)
 
 
 def mend_interpreter():

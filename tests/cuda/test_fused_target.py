@@ -52,7 +52,14 @@ def test_it_agrees_on_an_fp8_cache(found):
 
 
 @pytest.mark.parametrize(
-    "case", ["qwen3, static", "qwen3_moe, None", "qwen3_moe, block", "qwen3_moe, channel"]
+    "case",
+    [
+        "qwen3, static",
+        "qwen3_moe, None",
+        "qwen3_moe, block",
+        "qwen3_moe, channel",
+        "qwen3.5's drafter, block",
+    ],
 )
 def test_what_it_reads_of_fp8_and_experts_is_the_transformers_model(found, case):
     assert found[case] < (0.01 if "None" in case else 0.06)

@@ -13,5 +13,5 @@ class TestHybridExperts(scenarios.Speculation, scenarios.RoundCounts):
     pass
 
 
-class TestFused(fused.Fused, fused.FusedDrafts):
+class TestFused(fused.Fused):
     pass

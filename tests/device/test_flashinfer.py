@@ -32,9 +32,9 @@ class ENGINE(Engine):
         from vllm.utils.flashinfer import supports_trtllm_attention
 
         has_trtllm = supports_trtllm_attention()  # FlashInfer downloads those kernels
-        if has_trtllm and card.is_device_capability_family(100):
-            steady, self.reason = ROUND, None  # trtllm-gen reads lengths on the device
-        elif has_trtllm or not card.has_device_capability(90):
+        if has_trtllm:
+            steady, self.reason = ROUND, None  # trtllm-gen and XQA read lengths on the device
+        elif not card.has_device_capability(90):
             steady, self.reason = MANAGERS, "attention backend FLASHINFER"
         else:  # From Hopper on, its own decode kernel takes one token a request.
             steady, self.reason = PIECES, "no full decode graphs for the target"

@@ -42,7 +42,9 @@ class FusedDrafter(FusedTarget):
     def __init__(self, backend: DeviceBackend, originals: Originals) -> None:
         super().__init__(backend)
         self._originals = originals
-        self._off_reason = "only the fast path runs it"
+        self._off_reason = (
+            "it needs the fast path, and greedy drafts under `auto` or the lean drafter"
+        )
 
     def standing_in(self, rows: int) -> AbstractContextManager[None]:
         """Inside this, the model's passes over `rows` equal rows are fused where that won."""

@@ -150,7 +150,7 @@ def _draft_faults(models, reply, hidden_states):
     logits = models.drafter.draft_logits(reply.sequence, hidden_states, rounds)
     for round_, rows in zip(rounds, logits, strict=True):
         for depth, (draft, row) in enumerate(zip(round_.drafts, rows, strict=False)):
-            if (shortfall := _shortfall(row, draft)) > TIE_MARGIN:
+            if (shortfall := _shortfall(row, draft)) > models.draft_tie_margin:
                 yield (
                     f"draft {depth} after {round_.known} tokens is {draft}, {shortfall:.2f} "
                     f"deviations below the eager drafter's {row.argmax()}, verified in "

@@ -202,7 +202,7 @@ class GlmMTP(FamilyMTP):
 class FamilyModels:
     """What `models.Models` is to an engine, for a family that `FAMILIES` names."""
 
-    tie_margin = checks.TIE_MARGIN
+    tie_margin = draft_tie_margin = checks.TIE_MARGIN
 
     def __init__(self, recipe, samples_drafts=False):
         torch.manual_seed(0)

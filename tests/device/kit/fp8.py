@@ -14,7 +14,7 @@ FP8, LARGEST, BLOCK = torch.float8_e4m3fn, 448.0, 128
 # choices, where without FP8 it costs 0.03.
 TIE_MARGIN = 0.3
 STATIC_SCALE = 1 / 32
-_KEPT = ("lm_head", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "conv1d")
+_KEPT = ("lm_head", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "conv1d", "fc")
 
 
 def _layers(weights):

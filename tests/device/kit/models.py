@@ -12,6 +12,8 @@ from tests.device.kit.targets import SPECIAL_TOKENS, make_target, make_tokenizer
 
 
 class Models:
+    draft_tie_margin, _exported = checks.TIE_MARGIN, None
+
     def __init__(self, recipe, samples_drafts=False):
         self.recipe, self.samples_drafts = recipe, samples_drafts
         self.target = make_target(recipe)
@@ -28,6 +30,11 @@ class Models:
         if recipe.fp8_cache:
             fp8.round_cache(self.target)
         self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
+        if recipe.fp8 and recipe.drafter == "mtp":  # It is part of the same checkpoint.
+            changes, weights = self.drafter.export()
+            self._exported = changes, fp8.quantise(experts.one_by_one(weights), recipe.fp8)
+            self.draft_tie_margin = fp8.TIE_MARGIN
+            fp8.round_activations(self.drafter.body, recipe.fp8)
 
     def forward(self, reply):
         """The target's logits [tokens, vocab], and its hidden states at every depth."""
@@ -50,9 +57,10 @@ class Models:
         if self.recipe.w8a8:
             settings["quantization_config"] = w8a8.settings(w8a8.MIXED)
         if self.recipe.fp8:
-            settings["quantization_config"] = fp8.settings(self.recipe.fp8, weights)
+            every = weights | self._exported[1] if self._exported else weights
+            settings["quantization_config"] = fp8.settings(self.recipe.fp8, every)
         if self.drafter:
-            changes, draft_weights = self.drafter.export()
+            changes, draft_weights = self._exported or self.drafter.export()
             if self.recipe.drafter == "mtp":
                 settings, weights = settings | changes, weights | draft_weights
             else:

@@ -32,6 +32,7 @@ from vllm_accel.drafters.lean.layers import original_weights
 from vllm_accel.drafters.tree.attention import attending_by, layers_named
 from vllm_accel.drafters.tree.by_level import LevelGrower
 from vllm_accel.drafters.tree.pool import NodePool
+from vllm_accel.round.matching import verifies_by_matching
 from vllm_accel.round.shape import RoundShape
 from vllm_accel.target.drafter import FusedDrafter
 from vllm_accel.target.scratch import Engine
@@ -374,6 +375,8 @@ class AccelMTPSpeculator(AccelARSpeculator, MTPSpeculator):
         self.fused = FusedDrafter(self.context.backend, original_weights)
 
     def choose_passes(self, target: Engine, shapes: list[RoundShape]) -> None:
+        if not verifies_by_matching(self.vllm_config):
+            return  # Drafts that change with the batch's shape would sway a seeded reply.
         # A round keeps the target's block tables up to date, and its groups hold our layer too.
         names = self.draft_attn_layer_names
         groups = [[g for g in row if names & {*g.layer_names}] for row in target.attn_groups]
