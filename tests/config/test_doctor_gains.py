@@ -80,6 +80,17 @@ def test_flashinfer_rules_out_the_fast_path_and_trees(examine, flags, speculatio
     assert "FLASHINFER" in fast_path.reason and "--attention-backend" in fast_path.cure
 
 
+@pytest.mark.parametrize(
+    ("flags", "state"),
+    [([], "start-up"), (["--attention-config.use_trtllm_attention=false"], "off")],
+)
+def test_from_hopper_on_flashinfer_keeps_them_if_it_has_its_kernels(posed, llama, flags, state):
+    line = [str(llama), "--skip-tokenizer-init", "--attention-backend=FLASHINFER", *flags]
+    line += ["--speculative-config", json.dumps({"method": "auto"})]
+    report = posed.submit(posed_gpu.examine_on, (9, 0), line).result()
+    assert states(report)[:3] == [state, "start-up", state], report.gains
+
+
 def test_latent_attention_on_triton_keeps_the_fast_path(examine, tmp_path):
     assert examine(target=write(tmp_path, LATENT)).gains[0].state == "on"
 
