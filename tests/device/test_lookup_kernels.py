@@ -199,6 +199,18 @@ def test_a_short_span_overrules_a_head_only_once_it_has_proved_weak(where, head_
     assert rig.revise([(0, 1, 0, [9])], 1) == [[9]]
 
 
+@pytest.mark.parametrize(("right_rounds", "draft"), [(2, 13), (9, 0)])
+def test_no_span_overrules_a_head_that_has_long_been_right(where, right_rounds, draft):
+    rig, text = Rig(where, 1, 64, 1), list(range(1, 14))
+    rig.lookup.add_request(0)
+    for token in [*range(20, 19 + right_rounds), 1]:
+        rig.write(0, text)
+        rig.revise([(0, 1, 0, [token])], 1)
+        text.append(token)
+    rig.write(0, [*text, *range(2, 13)])
+    assert rig.revise([(0, 12, 0, [0])], 1) == [[draft]]
+
+
 def test_a_loop_goes_on_past_the_end_of_the_history(where):
     rig = Rig(where, 1, 64, 5)
     assert rig.once([1, 2, 1, 2], [9] * 5) == [1, 2, 1, 2, 1]

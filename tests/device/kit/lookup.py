@@ -44,7 +44,7 @@ class Reference:
             self.bar += self._regret[2]
         if self._guess:
             right = history[self._guess[0]] == self._guess[1]
-            self.form = min(10, self.form + 1) if right else max(0, self.form - 1)
+            self.form = min(15, self.form + 1) if right else max(0, self.form - 1)
         self._guess = (len(history), heads[0]) if heads else None
         self._regret, decided = None, []
         bar = self.bar + 4 * max(0, self.form - 2)

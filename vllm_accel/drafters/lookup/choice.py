@@ -20,7 +20,8 @@ RISE, FALL = tl.constexpr(2), tl.constexpr(1)
 # That is slow to notice a strong drafter, whose drafts short spans would make worse. So its streak
 # gains 1 for a right first draft and loses 1 for a wrong one, and raises the threshold from
 # FREE_STREAK up. A new request's 0 is high: a weak drafter loses that lead within a few rounds.
-MIN_STREAK, FREE_STREAK, MAX_STREAK = tl.constexpr(-7), tl.constexpr(-5), tl.constexpr(3)
+# At MAX_STREAK the threshold is above any span's score, unless spans have proved better.
+MIN_STREAK, FREE_STREAK, MAX_STREAK = tl.constexpr(-7), tl.constexpr(-5), tl.constexpr(8)
 STREAK_POINTS = tl.constexpr(4)
 
 # The columns of a request's record, which starts as zeros.
