@@ -13,7 +13,7 @@ LayerTables = dict[str, torch.Tensor]
 
 def tables_by_layer(groups: list[list[AttentionGroup]], tables: BlockTables) -> LayerTables:
     """A backend that takes smaller blocks than the scheduler's has a table of its own."""
-    by_layer = {}
+    by_layer: LayerTables = {}
     for row, table in zip(groups, tables.input_block_tables, strict=True):
         for group in groups_with_metadata_builders(row):
             own = table if group.kernel_block_table is None else group.kernel_block_table[0]
