@@ -76,6 +76,15 @@ def examine(flags):
     return report
 
 
+def examine_on(capability, flags):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    answer = DeviceCapability(*capability)
+    with patch.object(type(current_platform), "get_device_capability", return_value=answer):
+        return examine(flags)
+
+
 def build(flags, variables):
     from huggingface_hub import constants
 

@@ -101,6 +101,10 @@ ACCEPTED = {
         MIMO | eagle(method="mtp", model=None, tree_nodes=15),
         eagle(method="lookup", model=None, tree_nodes=15),
     ],
+    "The table of successors": [
+        eagle(method="auto", model=None),
+        eagle(method="lookup", model=None, successors=True),
+    ],
     "P-EAGLE, as EAGLE-3 with one draft": [eagle(method="eagle3", num_speculative_tokens=1)],
     "`draft_model`, `ngram` and `suffix`": [
         eagle(method="draft_model"),
