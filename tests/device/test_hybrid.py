@@ -3,9 +3,12 @@
 It is fed embeddings and turned by M-RoPE, and runs under `method: auto` with prefix caching.
 """
 
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
+from vllm.exceptions import VLLMValidationError
 
 from tests.device.kit import conditions, scenarios
 from tests.device.kit.engine import hybrid_setup
@@ -72,3 +75,17 @@ def test_positions_after_an_image_keep_their_offset(engine):
         Ask(prompt(6), 24, start=18),
     ]
     engine.check(asks)
+
+
+def refused_first(ask, host):
+    with pytest.raises(VLLMValidationError, match=r"image_embeds: its shape is .* must be \[16, "):
+        host._add("refused", ask)
+    return nullcontext()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(-1, None), (None, -1)])
+def test_embeddings_of_the_wrong_shape_are_refused(engine, rows, columns):
+    ask = ask_with_image(engine.models, 4, max_tokens=4)
+    cut = [row[:columns] for row in ask.image.embeddings[:rows]]
+    misshapen = replace(ask, image=replace(ask.image, embeddings=cut))
+    engine.check([ask], partial(refused_first, misshapen))

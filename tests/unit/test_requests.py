@@ -9,16 +9,20 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import pytest
+import torch
 from vllm import SamplingParams
+from vllm.config import MultiModalConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.dp_manager import DPLoRAManager
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFieldElem, MultiModalKwargsItem
 from vllm.v1.worker.gpu import sample
 
 from vllm_accel.compat.front_end import refuse_lost_adapters
 from vllm_accel.config.requests import check_request
 
 VOCAB_SIZE, END, OTHER_END, PROMPT = 2048, 2000, 2001, [1, 2, 3]
+MODEL = SimpleNamespace(get_vocab_size=lambda: VOCAB_SIZE)
 
 
 def request(prompt=PROMPT, banned=None, other_ends=(), **settings):
@@ -52,10 +56,41 @@ LIMITS = [
 
 @pytest.mark.parametrize(("parameter", "limit", "counting"), LIMITS)
 def test_a_limit_is_exact_and_named(parameter, limit, counting):
-    check_request(counting(limit), VOCAB_SIZE)
+    check_request(counting(limit), MODEL)
     with pytest.raises(VLLMValidationError, match=rf"^{parameter}\b.* {limit}\.") as refusal:
-        check_request(counting(limit + 1), VOCAB_SIZE)
+        check_request(counting(limit + 1), MODEL)
     assert refusal.value.parameter == parameter
+
+
+@pytest.mark.parametrize("modality", ["image", "video"])
+@pytest.mark.parametrize(("limit", "width", "other_width"), [(1, 24, 8), (0, 8, 24)])
+def test_embeddings_hold_deepstack_features_if_there_is_a_tower(
+    modality, limit, width, other_width
+):
+    tower = SimpleNamespace(
+        spatial_merge_size=2, out_hidden_size=8, deepstack_visual_indexes=[0, 1]
+    )
+    model = SimpleNamespace(
+        get_vocab_size=MODEL.get_vocab_size,
+        hf_config=SimpleNamespace(model_type="qwen3_vl", vision_config=tower),
+        get_multimodal_config=lambda: MultiModalConfig(
+            limit_per_prompt={"image": limit, "video": 0}
+        ),
+    )
+
+    def check(*shape):
+        fields = {"embeds": torch.zeros(shape), "grid_thw": torch.tensor([2, 4, 6])}
+        data = MultiModalKwargsItem(
+            {f"{modality}_{name}": MultiModalFieldElem(each, None) for name, each in fields.items()}
+        )
+        asked = request()
+        asked.mm_features = [SimpleNamespace(modality=modality, data=data)]
+        check_request(asked, model)
+
+    check(12, width)
+    for shape in ((11, width), (12, other_width)):
+        with pytest.raises(VLLMValidationError, match=rf"must be \[12, {width}\]"):
+            check(*shape)
 
 
 def test_the_worker_has_no_other_limit():

@@ -164,8 +164,8 @@ def allow_beam_allowlists(worker_class: str) -> None:
 
 
 @cache
-def check_requests_last(check: Callable[[Any, int], None]) -> None:
-    """Call `check(request, vocab_size)` on each request as it leaves the front end.
+def check_requests_last(check: Callable[[Any, "ModelConfig"], None]) -> None:
+    """Call `check(request, model_config)` on each request as it leaves the front end.
 
     An error in the worker ends the engine, and `Platform.validate_request` runs before a request
     is complete. This can go when vLLM's front end knows the worker's limits.
@@ -178,7 +178,7 @@ def check_requests_last(check: Callable[[Any, int], None]) -> None:
     def process_checked(self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
         request = process(self, *args, **kwargs)
         try:
-            check(request, self.model_config.get_vocab_size())
+            check(request, self.model_config)
         except Exception:
             # Rendering has recorded the request's images as sent to the engine.
             unsent = [item.mm_hash for item in request.mm_features or () if item.mm_hash]
