@@ -95,8 +95,14 @@ class Pair:
 
     def send_to_prefill(self, ask, transfer_id):
         remote = {"do_remote_decode": True, "transfer_id": transfer_id}
+        # For a hybrid, vLLM leaves the prompt's last token to the decoder, and the drafter's last
+        # key is made from this server's sample. The reference has the prompt's token there.
         self.prefill.post(
-            "/v1/completions", prompt=ask.prompt, max_tokens=1, kv_transfer_params=remote
+            "/v1/completions",
+            prompt=ask.prompt,
+            max_tokens=1,
+            allowed_token_ids=ask.prompt[-1:],
+            kv_transfer_params=remote,
         )
 
     def check(self, asks):
