@@ -1,6 +1,7 @@
 """Tiny random models with latent attention, at the only attention sizes that the NPU takes."""
 
 import json
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -88,11 +89,31 @@ class SparseMTP(families.GlmMTP):
             ids, hidden = tokens[1 : round_.known], hidden_states[-1][: round_.known - 1]
             logits.append([])
             for draft in round_.drafts:
-                embeds = self.embed(torch.tensor(ids))
-                scores, outputs = self.step(embeds, hidden, torch.arange(len(ids)), None)
+                inputs = (self.embed(torch.tensor(ids)), hidden, torch.arange(len(ids)), None)
+                scores, outputs = self.step(*inputs)
+                if scores[-1].argmax() != draft:
+                    with self._last_key_tie_falls_the_other_way():
+                        rival = self.step(*inputs)
+                    if rival[0][-1].argmax() == draft:
+                        scores, outputs = rival
                 logits[-1].append(scores[-1])
                 ids, hidden = [*ids, draft], torch.cat([hidden, outputs[-1:]])
         return logits
+
+    def _last_key_tie_falls_the_other_way(self):
+        """The newest token takes the next key in place of its last, if float16 may swap the two."""
+        module = sys.modules[type(self.layer.self_attn).__module__]
+        select = module.select_indexer_tokens
+
+        def select_the_rival(scores, mask, budget, **kwargs):
+            row = scores[0, -1]
+            if len(row) > budget:
+                last, following = row.topk(budget + 1).indices[-2:]
+                if row[last] - row[following] < 2 * torch.finfo(torch.float16).eps * row.std():
+                    row[last] = row.min() - 1
+            return select(scores, mask, budget, **kwargs)
+
+        return patch.object(module, "select_indexer_tokens", select_the_rival)
 
 
 class LatentModels(families.FamilyModels):
