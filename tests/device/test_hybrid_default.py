@@ -37,12 +37,13 @@ def test_the_lean_head_drafts_across_a_block_edge(engine, path, steady):
 
 
 def test_lookup_follows_its_rule_as_the_depth_changes(engine):
+    """The random hybrid repeats nothing by itself, so one request is made to loop."""
+    asks = [Ask(prompt(4), 24, sampling={"logit_bias": {7: 100.0}}), Ask(prompt(55), 20)]
+    depths = partial(conditions.scripted_depths, [3, 3, 3, 3, 0, 2, 2, 1, 1])
     with rank_lean.judged_as_lean(engine):
-        shown = engine.check([Ask(prompt(9, seed), 14) for seed in range(2)], lean.head_only)
-        asks = [Ask(2 * reply.sequence + reply.ask.prompt, 20) for reply in shown.replies]
-        depths = partial(conditions.scripted_depths, [3, 3, 3, 3, 0, 2, 2, 1, 1])
         run = engine.check(asks, lookup.heads_noted, depths, conditions.lagging_device)
-    assert lookup.check_rule(run, VOCAB_SIZE)["lookup", "drafts"] > 0
+    counts = lookup.check_rule(run, VOCAB_SIZE)
+    assert counts["lookup", "accepted"] > 0 and counts["head", "accepted"] > 0, counts
 
 
 def test_a_prefix_hit_compiles_nothing(engine):
