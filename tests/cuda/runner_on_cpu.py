@@ -162,7 +162,7 @@ def error_of_reading_a_drafter(runner, drafter, tokens=9):
     model, inputs = families.read_drafter(runner.speculator.model).model, drafter.embed.weight
     sizes = models.Sizes(128, 0, 2, 1, model.layers[0].mixer.head_size)
     batch, sees = models.make_batch(sizes, torch.float32, [tokens], tokens)
-    batch = batch._replace(embeddings=inputs[:tokens], positions=batch.positions.expand(3, -1))
+    batch = batch._replace(embeddings=inputs[:tokens])
     ours = decoder.forward(model, batch, sees)[0]
     theirs = drafter.body(inputs_embeds=inputs[None, :tokens], use_cache=False)[0][0]
     return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median().item()
