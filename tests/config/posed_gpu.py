@@ -10,6 +10,8 @@ from unittest.mock import patch
 from vllm_accel.compat.posed_gpu import pose_as_gpu
 from vllm_accel.platform.selection import DEVICES
 
+ADA = (8, 9)
+
 
 @dataclass
 class Outcome:
@@ -33,7 +35,7 @@ def pose():
     global parser
     os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.update(HF_HUB_OFFLINE="1")
-    pose_as_gpu(DEVICES["cuda"].platform, "a posed GPU", (8, 9), memory_bytes=80 << 30, count=8)
+    pose_as_gpu(DEVICES["cuda"].platform, "a posed GPU", ADA, memory_bytes=80 << 30, count=8)
 
     from vllm import AsyncEngineArgs
     from vllm.model_executor.models import registry
@@ -65,24 +67,21 @@ def engine_config(flags):
     return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
-def examine(flags):
+def examine(flags, capability=ADA):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
     from vllm_accel.doctor.dry_run import _checking
     from vllm_accel.doctor.plan import add_plan
     from vllm_accel.doctor.report import Report
 
-    report = Report()
-    with _checking(report, "command line", ""):
+    report, answer = Report(), DeviceCapability(*capability)
+    with (
+        patch.object(type(current_platform), "get_device_capability", return_value=answer),
+        _checking(report, "command line", ""),
+    ):
         add_plan(report, flags)
     return report
-
-
-def examine_on(capability, flags):
-    from vllm.platforms import current_platform
-    from vllm.platforms.interface import DeviceCapability
-
-    answer = DeviceCapability(*capability)
-    with patch.object(type(current_platform), "get_device_capability", return_value=answer):
-        return examine(flags)
 
 
 def build(flags, variables):

@@ -20,13 +20,13 @@ LATENT = LLAMA | {
 
 @pytest.fixture
 def examine(posed, llama, tmp_path):
-    def examine(*flags, target=llama, drafter=None, **speculation):
+    def examine(*flags, target=llama, drafter=None, capability=posed_gpu.ADA, **speculation):
         if drafter is not None:
             speculation["model"] = str(save(tmp_path / "drafter", drafter))
         line = [str(target), "--skip-tokenizer-init", *flags]
         if speculation:
             line += ["--speculative-config", json.dumps(speculation)]
-        return posed.submit(posed_gpu.examine, line).result()
+        return posed.submit(posed_gpu.examine, line, capability).result()
 
     return examine
 
@@ -84,10 +84,8 @@ def test_flashinfer_rules_out_the_fast_path_and_trees(examine, flags, speculatio
     ("flags", "state"),
     [([], "start-up"), (["--attention-config.use_trtllm_attention=false"], "off")],
 )
-def test_from_hopper_on_flashinfer_keeps_them_if_it_has_its_kernels(posed, llama, flags, state):
-    line = [str(llama), "--skip-tokenizer-init", "--attention-backend=FLASHINFER", *flags]
-    line += ["--speculative-config", json.dumps({"method": "auto"})]
-    report = posed.submit(posed_gpu.examine_on, (9, 0), line).result()
+def test_from_hopper_on_flashinfer_keeps_them_if_it_has_its_kernels(examine, flags, state):
+    report = examine("--attention-backend=FLASHINFER", *flags, capability=(9, 0), method="auto")
     assert states(report)[:3] == [state, "start-up", state], report.gains
 
 
