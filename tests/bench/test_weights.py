@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vllm_accel.bench import suites
+from vllm_accel.bench import random_weights, suites
 from vllm_accel.bench.expert_counts import ExpertCounts
 from vllm_accel.bench.random_weights import rescale_dummy_weights
 from vllm_accel.bench.widen import write_widened
@@ -108,3 +108,16 @@ def test_experts_are_counted_in_the_fullest_rounds_without_prompts_or_padding():
             counts.capture(index, torch.tensor(chosen))
     assert counts.take() == {"experts": 2.5, "tokens": 2}
     assert counts.take() is None
+
+
+def test_layers_take_turns_with_four_copies_of_each_large_weight(monkeypatch):
+    monkeypatch.setattr(random_weights, "SHARED_FROM_BYTES", 1024)
+    with random_weights.sharing_large_weights():
+        layers = [nn.Linear(16, 16) for _ in range(10)]
+        table = nn.Embedding(16, 16)
+    later = nn.Linear(16, 16)
+
+    places = [each.weight.data_ptr() for each in layers]
+    assert len(set(places)) == 4 and places[4:] == places[:-4]
+    assert len({each.bias.data_ptr() for each in layers}) == 10
+    assert not {table.weight.data_ptr(), later.weight.data_ptr()} & set(places)

@@ -10,6 +10,9 @@ GIB = 2**30
 _ELEMENT = 2
 # The largest KV block of either device, in tokens.
 _BLOCK = 128
+# With --share-weights, layers take turns with this many copies of each weight of this size or more.
+# A weight has then long left the L2 cache when it is read again.
+SHARED_COPIES, SHARED_FROM_BYTES = 4, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ class Shape:
     drafter_layers: int = 1
 
     @classmethod
-    def of(cls, config: Config, to_fp8: bool = False) -> "Shape":
-        """`to_fp8` says that vLLM quantises the weights as it loads them."""
+    def of(cls, config: Config, to_fp8: bool = False, shared: bool = False) -> "Shape":
+        """`to_fp8` says that vLLM quantises the weights as it loads them, each into a new one."""
         c = config.get("text_config", config)
         is_fp8 = to_fp8 or (config.get("quantization_config") or {}).get("quant_method") == "fp8"
         hidden, layers, heads = c["hidden_size"], c["num_hidden_layers"], c["num_attention_heads"]
@@ -60,7 +63,9 @@ class Shape:
             widths += (layers - attention_layers) * (2 * keys + 3 * values)
         projections = 3 if c.get("attn_output_gate") else 2
         widths += attention_layers * (projections * heads * head_dim + 2 * kv_width)
-        widths += layers * 3 * mlp * (experts or 1)
+        element, mlp_width = 1 if is_fp8 else _ELEMENT, mlp * (experts or 1)
+        shares_mlp = shared and not to_fp8 and hidden * mlp_width * element >= SHARED_FROM_BYTES
+        widths += (min(layers, SHARED_COPIES) if shares_mlp else layers) * 3 * mlp_width
         tables = c["vocab_size"] * (1 if c.get("tie_word_embeddings") else 2)
         return cls(
             hidden=hidden,
@@ -69,7 +74,7 @@ class Shape:
             attention_layers=attention_layers,
             kv_width=kv_width,
             max_positions=c.get("max_position_embeddings", 2**20),
-            weight_bytes=hidden * (widths * (1 if is_fp8 else _ELEMENT) + tables * _ELEMENT),
+            weight_bytes=hidden * (widths * element + tables * _ELEMENT),
             has_experts=bool(experts),
             is_fp8=is_fp8,
             **recurrent,

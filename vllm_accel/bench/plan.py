@@ -139,7 +139,7 @@ def _widen(suite: Suite, scratch: Path) -> tuple[Suite, dict[Path, Checkpoint]]:
 def _shape(args: argparse.Namespace, name: str) -> Suite:
     folder, method, drafter_folder = suites.find_shape(name)
     to_fp8 = name in FP8_FROM
-    shape = suites.read_shape(str(folder), to_fp8)
+    shape = suites.read_shape(str(folder), to_fp8, args.share_weights)
     if name not in DEFAULT_LOADS:
         name = Path(name).resolve().name
     drafter = str(drafter_folder) if drafter_folder else None
@@ -148,7 +148,7 @@ def _shape(args: argparse.Namespace, name: str) -> Suite:
         raise AccelError(f"k={depth} needs {depth} rates. Give them with --acceptance.")
     if to_fp8:
         suite = replace(suite, engine_arguments=(_TO_FP8, *suite.engine_arguments))
-    return replace(suite, acceptance=args.acceptance)
+    return replace(suite, acceptance=args.acceptance, shares_weights=args.share_weights)
 
 
 def _suite(

@@ -2,11 +2,15 @@
 
 import re
 import shutil
+from collections import defaultdict, deque
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
+from vllm_accel.bench.memory import SHARED_COPIES, SHARED_FROM_BYTES
 from vllm_accel.bench.suites import read_config
 
 # A layer's output is small beside the residual stream, as in a trained model.
@@ -14,6 +18,20 @@ _OUTPUT_GAIN = 0.05
 _OUTPUT_WEIGHT = re.compile(r"(o_proj|out_proj|down_proj)\.weight$|\.w2_weight$")
 # With this static scale, FP8 reaches activations of up to 18.
 _INPUT_SCALE = 0.04
+
+
+def sharing_large_weights() -> RemovableHandle:
+    """Inside this, a new module's large weight takes the memory of an earlier one of its kind."""
+    copies: dict[object, deque[torch.Tensor]] = defaultdict(lambda: deque(maxlen=SHARED_COPIES))
+
+    def share(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> None:
+        if weight.nbytes >= SHARED_FROM_BYTES and not weight.is_meta:
+            latest = copies[type(module), name, weight.shape, weight.dtype]
+            if len(latest) == SHARED_COPIES:
+                weight.data = latest[0]
+            latest.append(weight.data)
+
+    return register_module_parameter_registration_hook(share)
 
 
 @torch.no_grad()

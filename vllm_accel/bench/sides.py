@@ -196,7 +196,9 @@ def _configure(side: Side, speculation: Mapping[str, Any]) -> Side:
         options["compilation-config"] = graphs
     if suite.synthetic:
         options |= {"load-format": "dummy", "skip-tokenizer-init": True}
-    if shape.has_experts or (suite.synthetic and shape.is_fp8):
+    if suite.shares_weights:
+        options["worker-extension-cls"] = "vllm_accel.bench.worker.SharingExtension"
+    elif shape.has_experts or (suite.synthetic and shape.is_fp8):
         options["worker-extension-cls"] = "vllm_accel.bench.worker.BenchExtension"
     if side.variant == "replayssm":
         options["use-replayssm"] = True

@@ -48,6 +48,8 @@ class Suite:
     acceptance: tuple[float, ...] = ()
     # The small model that a widened one computes the same as.
     widened_from: str | None = None
+    # A shape's layers take turns with a few copies of each large weight.
+    shares_weights: bool = False
 
     @property
     def synthetic(self) -> bool:
@@ -73,9 +75,9 @@ def read_config(model: str) -> Config:
     return config
 
 
-def read_shape(model: str, to_fp8: bool = False) -> Shape:
+def read_shape(model: str, to_fp8: bool = False, shared: bool = False) -> Shape:
     try:
-        return Shape.of(read_config(model), to_fp8)
+        return Shape.of(read_config(model), to_fp8, shared)
     except (AttributeError, KeyError, TypeError) as error:
         raise AccelError(
             f"The memory of {model} cannot be estimated: its config.json lacks a usable {error}. "

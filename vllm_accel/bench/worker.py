@@ -1,9 +1,9 @@
-"""A worker extension for models with experts, and FP8 shapes. Stock's sides load it too."""
+"""Worker extensions for experts, FP8 shapes and shared weights. Stock's sides load them too."""
 
 from typing import Any
 
 from torch import nn
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
     bind_routed_experts_capturer,
 )
@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from vllm_accel.bench.expert_counts import ExpertCounts
-from vllm_accel.bench.random_weights import rescale_dummy_weights
+from vllm_accel.bench.random_weights import rescale_dummy_weights, sharing_large_weights
 from vllm_accel.compat import worker as worker_compat
 
 
@@ -20,6 +20,14 @@ class RescalingLoader(DummyModelLoader):
         super().load_weights(model, model_config)
         is_tied = getattr(model_config.hf_text_config, "tie_word_embeddings", False)
         rescale_dummy_weights(model, is_tied)
+
+
+class SharingLoader(RescalingLoader):
+    def create_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> nn.Module:
+        with sharing_large_weights():
+            return super().create_model(vllm_config, model_config, prefix)
 
 
 class BenchExtension:
@@ -39,3 +47,8 @@ class BenchExtension:
     def bench_take_experts(self) -> dict[str, float] | None:
         means: dict[str, float] | None = self._expert_counts.take()
         return means
+
+
+class SharingExtension(BenchExtension):
+    def init_worker_extension(self) -> None:
+        register_model_loader("dummy")(SharingLoader)

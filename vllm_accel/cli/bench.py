@@ -111,6 +111,11 @@ def add_arguments(parser: argparse.ArgumentParser, show_all: bool = False) -> No
     add("--history-tokens", type=_count, default=16384, metavar="N", help="default: 16384")
     add("--acceptance", type=_rates, default=_ACCEPTANCE, metavar="R,..", help=_ACCEPTANCE)
 
+    add(
+        "--share-weights",
+        action="store_true",
+        help="a shape's layers reuse four copies of each large weight, so more sides fit a wave",
+    )
     add("--memory", type=_positive, metavar="GIB", help="for a wave (what the device has free)")
     add("--max-engines", type=_count, metavar="N", help="in a wave (by cores and host memory)")
     add("--start-timeout", type=_positive, default=600, metavar="S", help="default: 600")
