@@ -1,4 +1,4 @@
-"""`--kv-offloading-size` for each layout of the NPU's cache."""
+"""`--kv-offloading-size` for each layout of the cache."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +13,7 @@ from tests.device.kit.rank_host import FEW_GRAPHS, SHORT_BLOCKS
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
 
-pytestmark = [pytest.mark.extended, pytest.mark.only_on("npu")]
+pytestmark = pytest.mark.extended
 SMALL = FEW_GRAPHS | {"max_model_len": 400, "kv_offloading_size": 0.05}
 HYBRID = hybrid_setup(2, **SMALL | SHORT_BLOCKS)
 CASES = {
@@ -31,7 +31,9 @@ def wiped_cache(host):
     yield
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", ["plain", pytest.param("latent", marks=pytest.mark.only_on("npu")), "hybrid"]
+)
 def test_a_prefix_comes_back_from_the_host(request, device, log, tmp_path, case):
     setup, models_class = CASES[case]
     engine = Engine(setup, device, tmp_path, log.with_stem(f"{log.stem}_{case}"))

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.device.kit import checks, experts, fp8, w8a8
+from tests.device.kit import awq, checks, experts, fp8, w8a8
 from tests.device.kit.drafters import make_drafter
 from tests.device.kit.targets import SPECIAL_TOKENS, make_target, make_tokenizer, round_weights
 
@@ -27,6 +27,8 @@ class Models:
             self._checkpoint = fp8.quantise(self._checkpoint, recipe.fp8)
             self.tie_margin = fp8.TIE_MARGIN
             fp8.round_activations(self.target, recipe.fp8)
+        if recipe.awq:
+            self._checkpoint = awq.quantise(self._checkpoint)
         if recipe.fp8_cache:
             fp8.round_cache(self.target)
         self.drafter = round_weights(make_drafter(self.target, recipe)) if recipe.drafter else None
@@ -56,6 +58,8 @@ class Models:
             settings, weights = _add_vision(settings, weights, tokenizer, folder / "target")
         if self.recipe.w8a8:
             settings["quantization_config"] = w8a8.settings(w8a8.MIXED)
+        if self.recipe.awq:
+            settings["quantization_config"] = awq.SETTINGS
         if self.recipe.fp8:
             every = weights | self._exported[1] if self._exported else weights
             settings["quantization_config"] = fp8.settings(self.recipe.fp8, every)

@@ -42,6 +42,7 @@ class Recipe:
     w8a8: bool = False  # the target's checkpoint
     fp8: str | None = None  # its scales: "block", "channel" or "static"
     fp8_cache: bool = False
+    awq: bool = False
 
 
 def target_config(recipe, **changes):
