@@ -3,7 +3,7 @@
 python benchmarks/fused_layer.py qwen3-30b-a3b-fp8 --batches 1x1,8x1,8x4
 
 Random routers choose independently, so tokens share fewer experts here than in real text.
-Gated DeltaNet's recurrence is vLLM's, and is left out.
+With drafts, Gated DeltaNet's recurrence is vLLM's, and is left out.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def main() -> None:
         rows, query_len = map(int, shape.split("x"))
         batch, _ = models.make_batch(sizes, torch.bfloat16, [CONTEXT] * rows, query_len, LAYERS)
         batch = moved(batch, device)
-        batch = batch._replace(caches=list(batch.caches) * REPEATS)
+        batch = batch._replace(caches=[*batch.caches] * REPEATS, states=[*batch.states] * REPEATS)
         fused(batch)
         (seconds,) = time_from_graphs(lambda batch=batch: fused(batch))
         print(f"{shape}: {seconds * 1e6 / (LAYERS * REPEATS):.1f} microseconds a layer")

@@ -24,6 +24,16 @@ def launch_fused(sizes, dtype, rows, query_len, window=None, tree=False):
     FusedDecoder(model)(models.make_batch(sizes, dtype, [64] * rows, query_len, tree=tree)[0])
 
 
+def launch_delta_rule():
+    from vllm_accel.backends.cuda.fused import delta_net
+
+    sizes = models.ODD_EXPERTS._replace(hybrid=True)
+    block = models.make_model(sizes, torch.bfloat16, [None] * 2, fill=False).layers[1].mixer
+    qkvz, ba = (each.weight.T[:1].contiguous() for each in (block.qkvz, block.ba))
+    [state] = models.make_batch(sizes, torch.bfloat16, [64], 1)[0].states
+    delta_net.step(qkvz, ba, block.rule, state, None)
+
+
 def launch_int4(rows, dtype):
     from vllm_accel.backends.cuda import int4_kernel
 
@@ -66,6 +76,7 @@ def test_every_kernel_compiles(capability):
         launch_fused(
             EXPERTS if capability >= 89 else BF16_EXPERTS, torch.bfloat16, 1, 8, 4096, True
         )
+        launch_delta_rule()
         launch_int4(8, torch.bfloat16)
         launch_top_p()
 
@@ -84,6 +95,7 @@ def test_the_widest_tiles_compile(capability):
         launch_fused(BF16_EXPERTS, torch.bfloat16, 32, 4)
         if capability >= 89:
             launch_fused(models.QWEN3_5_35B_FP8._replace(fp8_cache=True), torch.bfloat16, 32, 4)
+            launch_fused(models.QWEN3_5_35B_FP8, torch.bfloat16, 2, 1)
             launch_fused(models.LLAMA_8B._replace(fp8="channel"), torch.bfloat16, 2, 64)
         launch_int4(64, torch.float16)
 

@@ -70,6 +70,8 @@ CASES = {
     "fp8 blocks": ("block", 3, True, {}),
     "fp8 channels": ("channel", 7, False, {}),
     "static fp8": ("static", 2, False, {}),
+    "more tokens than a tile takes": ("block", 19, True, {}),
+    "the same in 16 bits": (None, 13, False, {}),
 }
 
 

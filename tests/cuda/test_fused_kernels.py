@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from vllm_accel.backends.cuda.fused import delta_net
 from vllm_accel.backends.cuda.fused.matmul import Activations, gate_up, matmul, split_matmul
 from vllm_accel.backends.cuda.fused.qkv import project_qkv
 from vllm_accel.backends.cuda.fused.residual import add_and_norm, add_matmul
@@ -132,6 +133,26 @@ def test_the_norm_rounds_for_the_next_matmul(where, kind):
     assert_near(found, decoder.linear(normed, linear), BF16)
 
 
+@pytest.mark.parametrize(("head_size", "fp8"), [(24, None), (128, "block")])
+def test_a_delta_rule_step_updates_each_requests_states_and_no_others(where, head_size, fp8):
+    sizes = ODD_FP8._replace(heads=4, head_size=head_size, fp8=fp8, hybrid=True)
+    block = make_model(sizes, BF16, (None, None)).layers[1].mixer
+    [state] = make_batch(sizes, BF16, [5, 0, 9, 7], 1)[0].states
+    qkvz, ba = torch.randn(4, 12 * head_size).to(BF16), (3 * torch.randn(4, 8)).to(BF16)
+    qkvz[1], ba[2, 5] = torch.nan, 100  # padding, and a step that would overflow an exponential
+    inputs = moved((qkvz, ba, block.rule, state), where)
+
+    found = delta_net.step(*inputs, block.output.fp8)
+
+    expected = decoder.delta_step(qkvz, ba, block.rule, state).nan_to_num()
+    assert_near(found.values, expected, BF16)
+    assert torch.equal(inputs[3].convolution.cpu(), state.convolution)
+    assert_near(inputs[3].recurrent, state.recurrent, BF16, roundings=1)
+    if fp8:
+        values, scales = found.rounded
+        assert_near(values.float() * scales.repeat_interleave(128, 1), expected, decoder.FP8, 1)
+
+
 REAL = {
     "360m": models.SMOLLM2_360M,
     "8b": models.QWEN3_8B,
@@ -148,9 +169,13 @@ REAL = {
 def test_replays_repeat_bit_for_bit_at_real_sizes(where, sizes, rows, query_len):
     """Kernels overlap most inside a graph, so a read before its `gdc_wait` would show here."""
     lengths = [1500 // (row + 1) for row in range(rows)]
-    fused, batch, first = check_pass(where, sizes, BF16, lengths, query_len, query_len == 32)
+    fused, batch, _ = check_pass(where, sizes, BF16, lengths, query_len, query_len == 32)
     embeddings, graph = batch.embeddings.clone(), torch.cuda.CUDAGraph()
+    states = [(each, each.clone()) for state in batch.states for each in state[:2]]
+    first, _ = fused(batch)
     with torch.cuda.graph(graph):
+        for state, kept in states:
+            state.copy_(kept)
         replayed, _ = fused(batch)
 
     for _ in range(20):

@@ -14,7 +14,7 @@ from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
 
 pytestmark = pytest.mark.extended
-SMALL = FEW_GRAPHS | {"max_model_len": 400, "kv_offloading_size": 0.05}
+SMALL = FEW_GRAPHS | {"max_model_len": 512, "kv_offloading_size": 0.05}
 HYBRID = hybrid_setup(2, **SMALL | SHORT_BLOCKS)
 CASES = {
     "plain": (Setup(Recipe("qwen3", "eagle3", kv_heads=2, draft_heads=4), 2, SMALL), Models),

@@ -42,7 +42,8 @@ SIMULATED_SCALE = Scale((22, 4), 4, crowd_reply=8, patience_s=900, tie_margin=TI
 @pytest.fixture(scope="module")
 def server(device, log):
     settings = (SIMULATED_LIMITS, FEW_GRAPHS) if device.simulated else (LIMITS,)
-    server = Server(device, log, MODEL, HEAD, *settings, *FLAGS, warm_up=not device.simulated)
+    how = {"warm_up": not device.simulated, "trees": device.kind == "cuda"}
+    server = Server(device, log, MODEL, HEAD, *settings, *FLAGS, **how)
     with server.running() as live:
         yield live
 

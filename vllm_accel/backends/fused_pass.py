@@ -73,12 +73,23 @@ class Attention(NamedTuple):
     cache_scales: tuple[Tensor, Tensor] | None = None
 
 
+class DeltaRule(NamedTuple):
+    """The weights between Gated DeltaNet's projections. Both of its activations are SiLU."""
+
+    convolution: Tensor  # [channels, taps], over the queries, keys and values
+    log_decay: Tensor  # [value_heads], the checkpoint's A_log
+    step_bias: Tensor  # [value_heads], its dt_bias
+    norm: Norm  # of one value head
+
+
 class DeltaNet(NamedTuple):
     qkvz: Linear
     ba: Linear
     output: Linear
     # From the two projections to the input of `output`. It updates the layer's own states.
     recur: Callable[[Tensor, Tensor], Tensor]
+    # The same function for a batch that has `states`. None where states must outlast a rejection.
+    rule: DeltaRule | None = None
 
 
 class Mlp(NamedTuple):
@@ -130,6 +141,12 @@ class LayerCache(NamedTuple):
     slot_mapping: Tensor  # [tokens], -1 for padding
 
 
+class LayerState(NamedTuple):
+    convolution: Tensor  # [blocks, channels, taps - 1], with any strides
+    recurrent: Tensor  # [blocks, value_heads, value_size, key_size]
+    blocks: Tensor  # [rows], 0 for padding
+
+
 def fp8_cache_scales(layer: Any) -> tuple[Tensor, Tensor] | None:
     """Those of one of vLLM's attention layers, if its cache is e4m3 with two scales in all."""
     if layer.kv_cache_dtype in ("fp8", "fp8_e4m3") and layer._k_scale.numel() == 1:
@@ -152,6 +169,7 @@ class DecodeBatch(NamedTuple):
     caches: Sequence[LayerCache]  # of the layers with attention
     # [rows, query_len], for trees. Bit j is set if the token sees its request's j-th query token.
     ancestors: Tensor | None = None
+    states: Sequence[LayerState] = ()  # of the layers with a `DeltaRule`, if `query_len` is 1
 
 
 class FusedPass(ABC):

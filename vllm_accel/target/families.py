@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention as AttentionLayer
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backend import AttentionType
 
@@ -14,9 +16,11 @@ from vllm_accel.backends.fused_pass import (
     ATTENTION_BACKENDS,
     Attention,
     DeltaNet,
+    DeltaRule,
     Experts,
     FusedLayer,
     FusedModel,
+    LayerState,
     Mlp,
     Norm,
     Rotary,
@@ -173,7 +177,32 @@ def _delta_net(block: Any) -> DeltaNet:
         ba=read_linear(block, "in_proj_ba"),
         output=read_linear(block, "out_proj"),
         recur=partial(_recur, block),
+        rule=_delta_rule(block),
     )
+
+
+def _delta_rule(block: Any) -> DeltaRule | None:
+    has_one_state = not (block.num_spec or block.use_replayssm)
+    is_silu = block.activation == block.norm.activation == "silu"
+    if not (has_one_state and is_silu and block.beta_scale == 1 and block.conv1d.bias is None):
+        return None
+    norm = Norm(block.norm.weight, block.norm.eps)
+    return DeltaRule(block.conv1d.weight.flatten(1), block.A_log, block.dt_bias, norm)
+
+
+def read_states(reading: Reading) -> list[LayerState]:
+    """Those of the layers with a `DeltaRule`, for the forward context's batch."""
+    mixers = (layer.mixer for layer in reading.model.layers)
+    if not any(isinstance(mixer, DeltaNet) and mixer.rule for mixer in mixers):
+        return []
+    metadata: Any = get_forward_context().attn_metadata
+    states = []
+    for block in reading.delta_nets:
+        convolution, recurrent = block.kv_cache
+        convolution = convolution if is_conv_state_dim_first() else convolution.mT
+        blocks = metadata[block.prefix].non_spec_state_indices_tensor
+        states.append(LayerState(convolution, recurrent, blocks))
+    return states
 
 
 def _recur(block: Any, qkvz: torch.Tensor, ba: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from vllm_accel.config.options import SpeculationOptions
 from vllm_accel.logger import logger
 from vllm_accel.observability import startup
 from vllm_accel.target import NotCovered
-from vllm_accel.target.families import Reading, read_model
+from vllm_accel.target.families import Reading, read_model, read_states
 from vllm_accel.target.scratch import Engine, Scratch
 from vllm_accel.target.shapes import Shape, group_shapes
 from vllm_accel.target.trial import Trial, Verdict
@@ -118,7 +118,8 @@ class FusedTarget:
             table = self._tables[attention.layer_name][:rows]
             caches.append(LayerCache(cache_view(attention), table, slot_mapping))
         positions, seq_lens = inputs["positions"], self._engine.input_buffers.seq_lens[:rows]
-        return DecodeBatch(embeddings, positions, seq_lens, query_len, caches, ancestors)
+        states = read_states(self._reading)
+        return DecodeBatch(embeddings, positions, seq_lens, query_len, caches, ancestors, states)
 
     def _embeddings(self, inputs: dict[str, Any]) -> torch.Tensor:
         """What enters the first layer."""

@@ -37,19 +37,29 @@ class Limits:
 
 class Server:
     def __init__(
-        self, device, log, model, head, limits, *flags, profile_memory=False, warm_up=True
+        self,
+        device,
+        log,
+        model,
+        head,
+        limits,
+        *flags,
+        profile_memory=False,
+        warm_up=True,
+        trees=False,
     ):
         self.device, self.log, self.model, self.limits = device, log, str(model), limits
         self.block_size = 128 if device.kind == "npu" else 64
         self.blocks = limits.cache_tokens // self.block_size
-        # Trees are on by default only there, and this size fits every batch that has trees.
-        self.tree_sizes = [15] if device.kind == "cuda" else []
+        self.tree_sizes = [15] if trees else []  # This size fits every batch that has trees.
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         fresh = {"Connection": "close"}  # the server may drop an idle one just as it is reused
         self.http = httpx.Client(base_url=self.url, timeout=600, trust_env=False, headers=fresh)
         speculation = {"method": "auto", "model": str(head)}
         speculation["num_speculative_tokens"] = limits.ceiling
+        if trees:  # On so small a model, `auto` would capture none.
+            speculation["tree_nodes"] = 63
         # A small model would fill a JSON reply with white space.
         grammar = {"backend": "xgrammar", "disable_any_whitespace": True}
         self._command = [

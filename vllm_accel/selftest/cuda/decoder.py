@@ -7,10 +7,12 @@ from vllm_accel.backends.fused_pass import (
     FP8_GROUP,
     Attention,
     DecodeBatch,
+    DeltaRule,
     Experts,
     Fp8,
     FusedModel,
     LayerCache,
+    LayerState,
     Linear,
     Mlp,
     Norm,
@@ -122,13 +124,37 @@ def _attend(
     return (attended * gates * value_scale).flatten(1)
 
 
+def delta_step(qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: LayerState) -> Tensor:
+    """Update `state` with one token of each row, and return the gated result."""
+    functional, (_, heads, value_size, key_size) = torch.nn.functional, state.recurrent.shape
+    x, gate = qkvz.float().split(len(rule.convolution), 1)
+    window = torch.cat([state.convolution[state.blocks].float(), x[..., None]], 2)
+    x = functional.silu((window * rule.convolution.float()).sum(2))
+    value = x[:, -heads * value_size :].unflatten(1, (heads, value_size))
+    pairs = x[:, : -heads * value_size].unflatten(1, (2, -1, key_size))
+    pairs = pairs * (pairs.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+    query, key = pairs.repeat_interleave(heads // pairs.shape[2], 2).unbind(1)
+    b, a = ba.float().chunk(2, 1)
+    decay = (-rule.log_decay.exp() * functional.softplus(a + rule.step_bias)).exp()
+    memory = state.recurrent[state.blocks].float() * decay[..., None, None]
+    error = value - torch.einsum("thvk,thk->thv", memory, key)
+    memory += torch.einsum("th,thv,thk->thvk", b.sigmoid(), error, key)
+    real = state.blocks > 0
+    state.convolution[state.blocks[real]] = window[real, :, 1:].to(state.convolution.dtype)
+    state.recurrent[state.blocks[real]] = memory[real].to(state.recurrent.dtype)
+    y = torch.einsum("thvk,thk->thv", memory, query) * key_size**-0.5
+    return rms_norm(y, rule.norm).flatten(1) * functional.silu(gate)
+
+
 def forward(model: FusedModel, batch: DecodeBatch, sees: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The last hidden states, and the residual stream after each number of layers."""
-    stream, caches = [batch.embeddings.float()], iter(batch.caches)
+    stream, caches, states = [batch.embeddings.float()], iter(batch.caches), iter(batch.states)
     for layer in model.layers:
         mixer, ffn, x = layer.mixer, layer.ffn, rms_norm(stream[-1], layer.mixer_norm)
         if isinstance(mixer, Attention):
             x = _attend(x, mixer, next(caches), batch, sees)
+        elif mixer.rule and batch.states:
+            x = delta_step(linear(x, mixer.qkvz), linear(x, mixer.ba), mixer.rule, next(states))
         else:
             x = mixer.recur(linear(x, mixer.qkvz), linear(x, mixer.ba))
         residual = stream[-1] + linear(x, mixer.output)

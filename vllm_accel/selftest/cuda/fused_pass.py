@@ -64,3 +64,9 @@ def hybrid_experts(device: torch.device) -> None:
     # Every token takes every expert, so that no near tie can part the two results.
     sizes = models.ODD_EXPERTS._replace(fp8="block", experts=3, hybrid=True)
     check_pass(device, sizes, torch.bfloat16, [70, 0, 11], 2, tree=False)
+
+
+@check(_BREAKS, _AVOID)
+def hybrid_without_drafts(device: torch.device) -> None:
+    sizes = models.ODD_EXPERTS._replace(fp8="block", experts=3, hybrid=True)
+    check_pass(device, sizes, torch.bfloat16, [70, 0, 11], 1, tree=False)

@@ -10,11 +10,13 @@ from vllm_accel.backends.fused_pass import (
     Attention,
     DecodeBatch,
     DeltaNet,
+    DeltaRule,
     Experts,
     Fp8,
     FusedLayer,
     FusedModel,
     LayerCache,
+    LayerState,
     Linear,
     Mlp,
     Norm,
@@ -26,6 +28,7 @@ from vllm_accel.selftest.cuda.decoder import FP8
 
 BLOCK_SIZE, POSITIONS = 16, 2048
 EPS = 0.01  # large enough to matter
+_TAPS = 4
 
 
 class Sizes(NamedTuple):
@@ -55,6 +58,12 @@ QWEN3_30B_FP8 = Sizes(2048, 768, 32, 4, 128, qk_norm=True, fp8="block", experts=
 QWEN3_5_35B_FP8 = QWEN3_30B_FP8._replace(
     intermediate=512, heads=16, kv_heads=2, head_size=256, experts=256, hybrid=True
 )
+
+
+def _value_heads(sizes: Sizes) -> tuple[int, int]:
+    """The number and size of a recurrent layer's. Each key head serves two of them."""
+    size = min(sizes.head_size, 128)
+    return sizes.heads * sizes.head_size // size, size
 
 
 class _Parts(NamedTuple):
@@ -102,13 +111,20 @@ class _Parts(NamedTuple):
         )
 
     def delta_net(self) -> DeltaNet:
-        """The recurrence is not the pass's own work, so anything that reads both inputs will do."""
-        hidden, width = self.sizes.hidden, self.sizes.heads * self.sizes.head_size
+        """`recur` is not the pass's own work, so anything that reads both inputs will do."""
+        hidden, (heads, size) = self.sizes.hidden, _value_heads(self.sizes)
+        width = heads * size
         return DeltaNet(
             qkvz=self.linear(3 * width, hidden),
-            ba=Linear(self.random(64, hidden, std=hidden**-0.5, dtype=self.dtype)),
+            ba=Linear(self.random(2 * heads, hidden, std=hidden**-0.5, dtype=self.dtype)),
             output=self.linear(hidden, width),
             recur=lambda qkvz, ba: qkvz[:, -width:] + ba[:, -1:],
+            rule=DeltaRule(
+                convolution=self.random(2 * width, _TAPS, std=0.5, dtype=self.dtype),
+                log_decay=torch.randn(heads) - 1,
+                step_bias=torch.randn(heads).to(self.dtype),
+                norm=Norm((0.5 + torch.rand(size)).to(self.dtype), EPS),
+            ),
         )
 
     def mlp(self, *experts: int) -> Mlp:
@@ -182,4 +198,16 @@ def make_batch(
     if sizes.hybrid:
         positions = torch.stack([positions, positions + 7, positions // 2])
     ancestors = reference.as_bits(sees) if tree else None
-    return DecodeBatch(embeddings.to(dtype), positions, lengths, query_len, caches, ancestors), sees
+    batch = DecodeBatch(embeddings.to(dtype), positions, lengths, query_len, caches, ancestors)
+    if sizes.hybrid and query_len == 1:
+        batch = batch._replace(states=[_make_state(sizes, dtype, lengths) for _ in range(layers)])
+    return batch, sees
+
+
+def _make_state(sizes: Sizes, dtype: torch.dtype, lengths: torch.Tensor) -> LayerState:
+    (heads, size), blocks = _value_heads(sizes), len(lengths) + 1
+    return LayerState(
+        convolution=torch.randn(blocks, _TAPS - 1, 2 * heads * size).to(dtype).mT,
+        recurrent=torch.randn(blocks, heads, size, size),
+        blocks=(1 + torch.randperm(len(lengths))).int().masked_fill(lengths == 0, 0),
+    )

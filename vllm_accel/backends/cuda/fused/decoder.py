@@ -6,7 +6,7 @@ import torch
 
 from vllm_accel.backends.cuda import hardware
 from vllm_accel.backends.cuda.attention import MAX_QUERY_LEN, decode_attention
-from vllm_accel.backends.cuda.fused import tiles
+from vllm_accel.backends.cuda.fused import delta_net, tiles
 from vllm_accel.backends.cuda.fused.experts import apply_experts
 from vllm_accel.backends.cuda.fused.matmul import Activations, gate_up, matmul, split_matmul
 from vllm_accel.backends.cuda.fused.qkv import project_qkv
@@ -25,6 +25,7 @@ from vllm_accel.backends.fused_pass import (
     FusedModel,
     FusedPass,
     LayerCache,
+    LayerState,
     Linear,
     Norm,
 )
@@ -68,10 +69,11 @@ class FusedDecoder(FusedPass):
         sample = FusedDecoder(self._model._replace(layers=[*layers[:4], layers[-1]]))
         with compile_only():
             for batch in batches:
-                sample(batch._replace(caches=[batch.caches[0]] * 5))
+                caches, states = [batch.caches[0]] * 5, [*batch.states[:1]] * 5
+                sample(batch._replace(caches=caches, states=states))
 
     def __call__(self, batch: DecodeBatch) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        model, caches = self._model, iter(batch.caches)
+        model, caches, states = self._model, iter(batch.caches), iter(batch.states)
         next_norms = [_entry(layer) for layer in model.layers[1:]] + [(model.final_norm, None)]
         residual, x = add_and_norm(batch.embeddings, None, *_entry(model.layers[0]))
         tapped = [residual] if 0 in model.taps else []
@@ -79,7 +81,7 @@ class FusedDecoder(FusedPass):
             if isinstance(layer.mixer, Attention):
                 x = _attend(x, layer.mixer, next(caches), batch)
             else:
-                x = _recur(x, layer.mixer)
+                x = _recur(x, layer.mixer, next(states, None))
             residual, x = _feed_forward(residual, x, layer, batch, *next_norm)
             if done in model.taps:
                 tapped.append(residual)
@@ -126,12 +128,14 @@ def _attend(x: Activations, block: Attention, cache: LayerCache, batch: DecodeBa
     return Activations(attended.flatten(1), rounded=rounded)
 
 
-def _recur(x: Activations, block: DeltaNet) -> Activations:
+def _recur(x: Activations, block: DeltaNet, state: LayerState | None) -> Activations:
     """The input of the output projection."""
-    # The narrow matmul goes first, so that the wide one starts beside it.
-    ba_input = x if block.ba.fp8 is None else x._replace(rounded=None)
-    ba = matmul(ba_input, block.ba, _tile(x, block.ba, may_split=False)._replace(early=True))
-    qkvz = matmul(x, block.qkvz, _tile(x, block.qkvz, may_split=False))
+    qkvz = matmul(x, block.qkvz, _tile(x, block.qkvz, may_split=False)._replace(early=True))
+    # The narrow matmul runs beside the wide one, unless it must first round its input.
+    ba_tile = _tile(x, block.ba, may_split=False)
+    ba = matmul(x._replace(rounded=None), block.ba, ba_tile, beside=block.ba.fp8 is None)
+    if state and block.rule:
+        return delta_net.step(qkvz, ba, block.rule, state, block.output.fp8)
     if only_compiling():
         return Activations(qkvz.new_empty(len(qkvz), block.output.weight.shape[1]))
     return Activations(block.recur(qkvz, ba))

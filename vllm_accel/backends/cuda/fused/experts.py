@@ -1,7 +1,7 @@
 """The two matmuls of the chosen experts. Each reads an expert once, for all of its tokens.
 
-Tokens are not sorted by expert: a program takes every token, and masks those that are not its
-expert's. The matmuls wait for the weights, so the idle columns cost nothing.
+No kernel sorts the tokens by expert: each program picks out its own expert's. If they are more than
+a tile takes, it goes over its weights again, which the L2 cache then holds.
 """
 
 from typing import Any
@@ -16,6 +16,7 @@ from vllm_accel.backends.cuda.fused.matmul import (
     gate_and_up_rows,
     multiply,
     operand_arguments,
+    prefetch,
     swiglu,
 )
 from vllm_accel.backends.cuda.fused.routing import Choices
@@ -26,21 +27,42 @@ from vllm_accel.backends.fused_pass import Experts, Linear
 
 @triton.jit
 def _find_work(
-    experts_ptr, tokens, TOKENS: tl.constexpr, CHOICES: tl.constexpr, CHOICES_BLOCK: tl.constexpr
+    experts_ptr, tokens, BATCH: tl.constexpr, CHOICES: tl.constexpr, CHOICES_BLOCK: tl.constexpr
 ):
     """This program's expert, each token's choice of it or -1, and whether there is work to do.
 
     With few tokens there is a program for each choice, and the first of an expert's works.
-    Otherwise there is one for each expert.
+    Otherwise there is one for each expert, and the last goes first: a shared one has most to do.
     """
-    token, choice = tl.arange(0, TOKENS)[:, None], tl.arange(0, CHOICES_BLOCK)[None, :]
+    token, choice = tl.arange(0, BATCH)[:, None], tl.arange(0, CHOICES_BLOCK)[None, :]
     exists = (token < tokens) & (choice < CHOICES)
     chosen = tl.load(experts_ptr + token * CHOICES + choice, mask=exists, other=-1)
     index, by_choice = tl.program_id(2), tl.num_programs(2) == tokens * CHOICES
-    expert = tl.load(experts_ptr + index, mask=by_choice, other=index)
+    expert = tl.load(experts_ptr + index, mask=by_choice, other=tl.num_programs(2) - 1 - index)
     choices = tl.max(tl.where(chosen == expert, choice, -1), 1)
-    first = tl.min(tl.where(chosen == expert, token, TOKENS))
-    return expert, choices, tl.where(by_choice, first == index // CHOICES, first < TOKENS)
+    first = tl.min(tl.where(chosen == expert, token, BATCH))
+    return expert, choices, tl.where(by_choice, first == index // CHOICES, first < BATCH)
+
+
+@triton.jit
+def _tiles(choices, TOKENS: tl.constexpr):
+    """How many tiles this expert's tokens fill."""
+    return (
+        1 if choices.shape[0] <= TOKENS else tl.cdiv(tl.sum(tl.where(choices >= 0, 1, 0)), TOKENS)
+    )
+
+
+@triton.jit
+def _tile_of(choices, tile, TOKENS: tl.constexpr, CHOICES: tl.constexpr):
+    """[TOKENS] each: a tile's tokens, and their choices of this expert or -1."""
+    token = tl.arange(0, choices.shape[0])
+    if choices.shape[0] > TOKENS:
+        places = tl.where(choices >= 0, tl.cumsum(tl.where(choices >= 0, 1, 0)) - 1, -1)
+        here = places[None, :] == tile * TOKENS + tl.arange(0, TOKENS)[:, None]
+        picks = tl.max(tl.where(here, (token * CHOICES + choices)[None, :], -1), 1)
+        return tl.maximum(picks, 0) // CHOICES, tl.where(picks >= 0, picks % CHOICES, -1)
+    else:
+        return token, choices
 
 
 @triton.jit
@@ -68,6 +90,7 @@ def _experts_up_kernel(
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
     CHOICES_BLOCK: tl.constexpr,
+    BATCH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -79,11 +102,12 @@ def _experts_up_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
     WIDTH: tl.constexpr = OUTPUTS // 2
     if DEPENDENT:
         gdc_wait()
-    expert, choices, works = _find_work(experts_ptr, tokens, TOKENS, CHOICES, CHOICES_BLOCK)
+    expert, all_choices, works = _find_work(experts_ptr, tokens, BATCH, CHOICES, CHOICES_BLOCK)
     if not works:
         return
     rows = gate_and_up_rows(ROWS, WIDTH, RUN, GATE)
@@ -92,14 +116,16 @@ def _experts_up_kernel(
     weight_ptr = _of_expert(weight_ptr, shared_weight_ptr, OUTPUTS * INPUTS, expert, EXPERTS)
     if scales_ptr is not None:
         scales_ptr = _of_expert(scales_ptr, shared_scales_ptr, scales_stride, expert, EXPERTS)
-    token = tl.arange(0, TOKENS)
-    y = multiply(
-        x_ptr, x_scales_ptr, token, choices >= 0, weight_ptr, scales_ptr, rows,
-        INPUTS, STEP, STAGES, LANES, 1, ROWS_PER_SCALE, GROUPED, DEPENDENT, EARLY,
-    )  # fmt: skip
+    prefetch(weight_ptr, rows, INPUTS, STEP, 1, PREFETCH)
     column = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-    out_ptr += (token * CHOICES + choices)[:, None] * WIDTH + column
-    tl.store(out_ptr, swiglu(y), mask=(choices >= 0)[:, None] & (column < WIDTH))
+    for tile in range(_tiles(all_choices, TOKENS)):
+        token, choices = _tile_of(all_choices, tile, TOKENS, CHOICES)
+        y = multiply(
+            x_ptr, x_scales_ptr, token, choices >= 0, weight_ptr, scales_ptr, rows,
+            INPUTS, STEP, STAGES, LANES, 1, ROWS_PER_SCALE, GROUPED, DEPENDENT, EARLY,
+        )  # fmt: skip
+        cell = (token * CHOICES + choices)[:, None] * WIDTH + column
+        tl.store(out_ptr + cell, swiglu(y), mask=(choices >= 0)[:, None] & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -118,6 +144,7 @@ def _experts_down_kernel(
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
     CHOICES_BLOCK: tl.constexpr,
+    BATCH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -129,23 +156,28 @@ def _experts_down_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
     # The first matmul waited for the choices before it let this one start.
-    expert, choices, works = _find_work(experts_ptr, tokens, TOKENS, CHOICES, CHOICES_BLOCK)
+    expert, all_choices, works = _find_work(experts_ptr, tokens, BATCH, CHOICES, CHOICES_BLOCK)
     if not works:
         return
-    token, output = tl.arange(0, TOKENS), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows, x_rows = tl.minimum(output, OUTPUTS - 1), token * CHOICES + choices
-    weights = tl.load(weights_ptr + x_rows, mask=choices >= 0, other=0.0)
+    output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = tl.minimum(output, OUTPUTS - 1)
     weight_ptr = _of_expert(weight_ptr, shared_weight_ptr, OUTPUTS * INPUTS, expert, EXPERTS)
     if scales_ptr is not None:
         scales_ptr = _of_expert(scales_ptr, shared_scales_ptr, scales_stride, expert, EXPERTS)
-    y = multiply(
-        x_ptr, x_scales_ptr, x_rows, choices >= 0, weight_ptr, scales_ptr, rows,
-        INPUTS, STEP, STAGES, LANES, 1, ROWS_PER_SCALE, GROUPED, DEPENDENT, EARLY,
-    )  # fmt: skip
-    out_ptr += (choices * tokens + token)[:, None] * OUTPUTS + output
-    tl.store(out_ptr, y * weights[:, None], mask=(choices >= 0)[:, None] & (output < OUTPUTS))
+    prefetch(weight_ptr, rows, INPUTS, STEP, 1, PREFETCH)
+    for tile in range(_tiles(all_choices, TOKENS)):
+        token, choices = _tile_of(all_choices, tile, TOKENS, CHOICES)
+        x_rows, present = token * CHOICES + choices, choices >= 0
+        weights = tl.load(weights_ptr + x_rows, mask=present, other=0.0)
+        y = multiply(
+            x_ptr, x_scales_ptr, x_rows, present, weight_ptr, scales_ptr, rows,
+            INPUTS, STEP, STAGES, LANES, 1, ROWS_PER_SCALE, GROUPED, DEPENDENT, EARLY,
+        )  # fmt: skip
+        cell = (choices * tokens + token)[:, None] * OUTPUTS + output
+        tl.store(out_ptr + cell, y * weights[:, None], mask=present[:, None] & (output < OUTPUTS))
 
 
 def _launch(
@@ -173,6 +205,7 @@ def _launch(
         EXPERTS=experts,
         CHOICES=count,
         CHOICES_BLOCK=triton.next_power_of_2(count),
+        BATCH=max(triton.next_power_of_2(tokens), tile.tokens),
         **own,
     )
 

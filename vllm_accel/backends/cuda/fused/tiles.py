@@ -24,12 +24,13 @@ class Tile(NamedTuple):
     lanes: int = 1  # parts of a step that are summed apart, each by a warp
     splits: int = 1  # programs that share the inputs
     early: bool = False  # whether the next kernel may start before this one's loop, or after
+    prefetch: int = 0  # weights of each row that go to the L2 cache before the kernel waits
 
 
 def choose_tile(tokens: int, linear: Linear, gpu: hardware.Gpu, may_split: bool = True) -> Tile:
     block, (outputs, inputs) = max(triton.next_power_of_2(tokens), 8), linear.weight.shape[-2:]
     if linear.weight.dim() == 3:
-        tile = _for_experts(block, outputs, inputs, linear.weight.element_size())
+        tile = _for_experts(min(block, 16), outputs, inputs, linear.weight.element_size())
     elif linear.fp8:
         tile = _for_fp8(block, outputs, inputs, gpu, may_split)
     else:
