@@ -1,13 +1,14 @@
 """Draft trees with no drafter, under `auto`: further matches and successors are branches."""
 
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 
-from tests.device.kit import successors, trees
+from tests.device.kit import checks, successors, trees
 from tests.device.kit.engine import Setup
-from tests.device.kit.records import Ask, prompt
+from tests.device.kit.records import Ask, Reply, prompt
 from tests.device.kit.targets import Recipe
 
 pytestmark = pytest.mark.extended
@@ -34,6 +35,7 @@ def test_branches_are_earlier_text_or_successors_and_some_are_accepted(engine):
     assert run.notes["side_paths"]
     table, sources = engine.facts["successors"], set()
     for index, reply in enumerate(run.replies):
+        learnt = defaultdict(set)  # what the fp32 target likes after its earlier trees' nodes
         for known, tree in run.notes["trees"][index].items():
             text = reply.sequence[:known]
             pairs = set(zip(text, text[1:], strict=False))
@@ -42,13 +44,28 @@ def test_branches_are_earlier_text_or_successors_and_some_are_accepted(engine):
                     continue
                 parent, token = tree.parents[node], tree.tokens[node]
                 before = tree.tokens[parent] if parent else text[-1]
-                sources.add(tree.from_lookup(node))
                 if not tree.from_lookup(node):
-                    assert token in table[before]
+                    assert token in (learnt.get(before) or table[before])
+                    sources.add("own" if before in learnt else "shared")
                 elif parent < 3:  # It leaves the chain here.
                     assert (before, token) in pairs
+                    sources.add("lookup")
                 assert parent >= 3 or token != tree.tokens[parent + 1]
-    assert sources == {True, False}
+            for node in (0, *tree.nodes()):
+                path = text + tree.path(node)
+                logits = engine.models.forward(Reply(Ask(path, 1)))[0][-1]
+                near = logits >= logits.topk(8).values[-1] - checks.TIE_MARGIN * logits.std()
+                learnt[path[-1]].update(near.nonzero()[:, 0].tolist())
+    assert sources == {"own", "shared", "lookup"}
+
+
+def test_a_request_drafts_the_same_trees_whatever_was_served_before_it(engine):
+    def trees_of(seed):
+        asks = [Ask(prompt(4, seed), 12, sampling=COIN | {"seed": seed})]
+        return trees.check(engine, asks, ALWAYS_TREES, judge_nodes=False).notes["trees"][0]
+
+    first, _, again = map(trees_of, (7, 8, 7))
+    assert first and first == again
 
 
 def test_no_draft_is_counted_as_a_drafters(engine):

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.attention import Attention
 
 from vllm_accel.backends.base import DeviceBackend, TreeMask
 from vllm_accel.backends.block_tables import LayerTables
+from vllm_accel.drafters.successors.table import SuccessorTable
 from vllm_accel.drafters.tree.attention import attending_by
 from vllm_accel.drafters.tree.drafter import TreeDrafter
 from vllm_accel.drafters.tree.storage import TreeStorage
@@ -21,6 +22,7 @@ class Trees:
     storage: TreeStorage
     drafter: TreeDrafter
     verifier: TreeVerifier
+    successors: SuccessorTable | None
     target_layers: list[Attention]
     block_tables: LayerTables
     seq_lens: torch.Tensor  # [max_num_reqs] of the target's pass

@@ -126,6 +126,10 @@ class Verifier:
             sampled, counts = self._match(drawn, shape, rows)
         else:
             sampled, counts = self._rejection_sample(logits, rows, query_len, level)
+        if shape.is_tree and self._trees and (table := self._trees.successors):
+            table.own.learn(
+                raw, self._buffers.draft_sampled[tokens], self._buffers.idx_mapping[rows]
+            )
         if level == Sampling.LOGPROBS:
             processed = self._sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
             self._write_logprobs(logits if processed else raw, sampled, shape, rows)

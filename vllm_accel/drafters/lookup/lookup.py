@@ -80,6 +80,8 @@ class Lookup:
 
     def add_request(self, req_idx: int) -> None:
         self._chooser.records[req_idx].zero_()
+        if self.successors is not None:
+            self.successors.own.add_request(req_idx)
 
     def clear_counts(self) -> None:
         self._chooser.counts.zero_()

@@ -4,6 +4,7 @@ import torch
 from vllm.triton_utils import tl, triton
 
 from vllm_accel.drafters.successors.entries import NUM_SUCCESSORS
+from vllm_accel.drafters.successors.own import SLOTS
 from vllm_accel.drafters.successors.table import SuccessorTable
 from vllm_accel.drafters.tree.kernels import LATER_POINTS, POINTS_SCALE
 from vllm_accel.drafters.tree.pool import NodePool
@@ -20,6 +21,10 @@ def _grow_successors_kernel(
     chain_ptr,  # [rows, draft_depth]
     successors_ptr,  # [vocab_size, COUNT]
     probs_ptr,  # [vocab_size, COUNT]
+    own_keys_ptr,  # [max_num_reqs, SLOTS]
+    own_successors_ptr,  # [max_num_reqs, SLOTS, COUNT]
+    own_probs_ptr,  # [max_num_reqs, SLOTS, COUNT]
+    idx_mapping_ptr,  # [rows]
     roots_ptr,  # [rows]
     points_ptr,  # [rows]
     level,
@@ -39,6 +44,11 @@ def _grow_successors_kernel(
         inherited = tl.load(scores_ptr + pool - 2 * HALF + above)
     entries = before[:, None] * COUNT + columns[None, :]
     tokens, probs = tl.load(successors_ptr + entries), tl.load(probs_ptr + entries)
+    slots = tl.maximum(tl.load(idx_mapping_ptr + row).to(tl.int32), 0) * SLOTS + before % SLOTS
+    is_own = tl.load(own_keys_ptr + slots)[:, None] == before[:, None]
+    entries = slots[:, None] * COUNT + columns[None, :]
+    tokens = tl.where(is_own, tl.load(own_successors_ptr + entries), tokens)
+    probs = tl.where(is_own, tl.load(own_probs_ptr + entries), probs)
 
     # Along the chain, the table shares what probability lookup's match leaves.
     points = tl.load(points_ptr + row).to(tl.float32)
@@ -68,7 +78,9 @@ def _grow_successors_kernel(
     tl.store(scores_ptr + pool + places, picked_scores)
 
 
-def grow_around(chains: torch.Tensor, table: SuccessorTable, pool: NodePool) -> None:
+def grow_around(
+    chains: torch.Tensor, idx_mapping: torch.Tensor, table: SuccessorTable, pool: NodePool
+) -> None:
     """Fill the drafter's half of the pool. Call it after `table.follow`, for the same rows."""
     for level in range(pool.depth):
         _grow_successors_kernel[(len(chains),)](
@@ -78,6 +90,10 @@ def grow_around(chains: torch.Tensor, table: SuccessorTable, pool: NodePool) -> 
             chains,
             table.tokens,
             table.probs,
+            table.own.keys,
+            table.own.tokens,
+            table.own.probs,
+            idx_mapping,
             table.roots,
             table.match_points,
             level,

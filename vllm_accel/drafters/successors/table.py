@@ -7,6 +7,7 @@ from vllm_accel.drafters.lookup.choice import best_spans, pick
 from vllm_accel.drafters.lookup.inputs import Drafted, History
 from vllm_accel.drafters.lookup.search import MAX_SPLITS
 from vllm_accel.drafters.successors.entries import NUM_SUCCESSORS, Entries
+from vllm_accel.drafters.successors.own import OwnSuccessors
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -61,6 +62,7 @@ class SuccessorTable:
         empty, device = Entries.empty(history.vocab_size), history.lengths.device
         self.tokens = torch.from_numpy(empty.tokens).to(device)
         self.probs = torch.from_numpy(empty.probs).to(device)
+        self.own = OwnSuccessors(history)
         # By row, for growing a tree: the last sampled token, and the points of lookup's match.
         self.roots = torch.zeros_like(history.lengths)
         self.match_points = torch.zeros_like(history.lengths)

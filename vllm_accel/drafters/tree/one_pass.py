@@ -63,6 +63,6 @@ class LookupGrower:
         if self._table is None:
             pool.tokens[: len(chains), :, 0].copy_(chains)
         else:
-            grow_around(chains, self._table, pool)
+            grow_around(chains, verified.batch.idx_mapping, self._table, pool)
         pool.add_branches(len(chains))
         return chains

@@ -83,8 +83,14 @@ def successors(device: torch.device) -> None:
     expect_equal(step.drafts, [[1028, 4000, 4001], [1509, 1519, 1529]])
 
     pool = NodePool(TreeStorage(2, 16, device), rows=2, depth=_K, max_nodes=7)
-    grow_around(step.drafts, table, pool)
+    grow_around(step.drafts, step.idx_mapping, table, pool)
     expect_equal(pool.tokens[1, 0, :4], [1509, 1519, 1529, 1539])
+
+    # The request's own entry takes the place of the table's, except on the chain.
+    logits = -(torch.arange(_VOCAB, device=device)[None] - 2000.25).abs()
+    table.own.learn(logits, table.roots[1:2], step.idx_mapping[1:])
+    grow_around(step.drafts, step.idx_mapping, table, pool)
+    expect_equal(pool.tokens[1, 0, :4], [1509, 2000, 2001, 1999])
 
 
 @check("server-wide lookup", 'leave "lookup_scope" out of --speculative-config')

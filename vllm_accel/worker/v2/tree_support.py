@@ -70,6 +70,7 @@ def build_trees(runner: RunnerState) -> Trees | None:
         storage=storage,
         drafter=drafter,
         verifier=TreeVerifier(storage, layers, states.draft_tokens, drafter.num_from_drafter),
+        successors=runner.lookup.successors if runner.lookup else None,
         target_layers=[layer for layer, _ in layers],
         block_tables=tables_by_layer(runner.attn_groups, runner.block_tables),
         seq_lens=runner.input_buffers.seq_lens,
