@@ -116,6 +116,8 @@ signatures:
     attention_factor=None, truncate=True
   vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model: self, vllm_config,
     model_config, prefix=''
+  vllm.model_executor.warmup.qwen_triton_warmup:_warm_gdn_replayssm_verify_kernel: device, config,
+    x_dtype, num_spec_tokens, max_num_reqs
   vllm.platforms.interface:Platform.apply_config_platform_defaults: cls, vllm_config
   vllm.platforms.interface:Platform.check_and_update_config: cls, vllm_config
   vllm.platforms.interface:Platform.get_attn_backend_cls: cls, selected_backend, attn_selector_config,

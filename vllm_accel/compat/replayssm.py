@@ -54,7 +54,7 @@ def capturable_prefill_mask() -> Iterator[None]:
 
 
 def verifying_at_most(query_len: int) -> AbstractContextManager[None]:
-    """Size the verify kernel for rows of `query_len` tokens, for the capture of a uniform batch.
+    """Size the verify kernel for rows of up to `query_len` tokens.
 
     vLLM sizes it for the ceiling, so a step at depth 0 does the sums of the deepest. Past 4 tokens
     it also gives up the kernel that it tuned for wide batches. This can go when the layer reads
@@ -70,6 +70,19 @@ def verifying_at_most(query_len: int) -> AbstractContextManager[None]:
         verify(*args, max_query_len=min(width, max_query_len), **settings)
 
     return patched(qwen_gdn_linear_attn, "gdn_replayssm_verify", verify_narrowly)
+
+
+def warming_up_every_width() -> AbstractContextManager[None]:
+    """Have vLLM's warm-up also compile what `verifying_at_most` launches. It can go with that."""
+    from vllm.model_executor.warmup import qwen_triton_warmup
+
+    warm_up = qwen_triton_warmup._warm_gdn_replayssm_verify_kernel
+
+    def warm_up_each(device: Any, config: Any, dtype: Any, ceiling: int, max_num_reqs: int) -> None:
+        for drafts in {min(width - 1, ceiling) for width in (2, 4, 8)}:
+            warm_up(device, config, dtype, drafts, max_num_reqs)
+
+    return patched(qwen_triton_warmup, "_warm_gdn_replayssm_verify_kernel", warm_up_each)
 
 
 def mend_commits(model_state: Any, query_start_loc: "Tensor") -> None:
