@@ -5,6 +5,7 @@ It patches torch and vLLM for good, so test_fused_target.py runs it as a script.
 
 # ruff: noqa: E402
 import contextlib
+import itertools
 import json
 import sys
 import tempfile
@@ -179,11 +180,28 @@ def scaled_by_position(rotary):
     return mock.patch.object(rotary, "forward", scaled)
 
 
+def last_token_spoilt(passes):
+    """In these of the fused passes, counted from 0."""
+    forward, counter = FusedTarget.forward, itertools.count()
+
+    def spoilt(*arguments, **inputs):
+        hidden_states, tapped = forward(*arguments, **inputs)
+        if next(counter) in passes:
+            hidden_states[-1] *= -1
+        return hidden_states, tapped
+
+    return mock.patch.object(FusedTarget, "forward", spoilt)
+
+
 def dense_cases(folder):
     with started(folder, Recipe("qwen2", window=24, **SMALL)) as (runner, _):
         yield "qwen2", captured(runner)
     with started(folder, Recipe("qwen3", **SMALL)) as (runner, _):
         yield "qwen3", tried(runner)
+        with last_token_spoilt([0]):
+            yield "one unstable token", tried(runner)
+        with last_token_spoilt(range(9)):
+            yield "one wrong place", tried(runner)
         layer = runner.model.model.layers[1]
         rotary = layer.self_attn.rotary_emb
         with mock.patch.object(

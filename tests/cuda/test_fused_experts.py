@@ -94,6 +94,6 @@ def test_experts(where, fp8, tokens, shared, layout):
         *moved((Activations(x), block, choices), where), tile._replace(step=256), tile
     )
 
-    # The SwiGLU's result is 16-bit, which tips some of it to the next FP8 value.
+    # The order of a sum can tip some of the SwiGLU's result to the next FP8 value.
     expected = decoder.apply_experts(x, block, experts, weights)
     assert_near(found.sum(0), expected, BF16, roundings=3 if fp8 else 2)

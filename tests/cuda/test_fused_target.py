@@ -65,7 +65,12 @@ def test_what_it_reads_of_fp8_and_experts_is_the_transformers_model(found, case)
     assert found[case] < (0.01 if "None" in case else 0.06)
 
 
-@pytest.mark.parametrize("case", ["wrong positions", "scaled late positions"])
+def test_a_token_that_parts_the_passes_only_once_is_no_disagreement(found):
+    [shape] = found["one unstable token"]["shapes"]
+    assert shape["agrees"]
+
+
+@pytest.mark.parametrize("case", ["wrong positions", "scaled late positions", "one wrong place"])
 def test_a_pass_that_disagrees_is_not_used_however_fast(found, case):
     [shape] = found[case]["shapes"]
     assert not shape["agrees"] and not shape["used"]

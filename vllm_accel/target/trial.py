@@ -18,6 +18,9 @@ FIRST_LAYER_ERROR, TYPICAL_ERROR, WORST_ERROR = 0.03, 0.1, 0.5
 MIN_GAIN = 1.02
 # With fewer tokens, one near tie between experts would decide the median.
 _TOKENS_FOR_A_MEDIAN = 5
+# In a real model, about one random token in a hundred lies where any rounding changes its whole
+# result. A fault comes back at the same place of the batch, so that is tried with other tokens.
+_DRAWS = 3
 
 Forward = Callable[..., Any]  # takes the inputs of a model's `forward` by name
 
@@ -83,7 +86,7 @@ class Trial:
         # Some models treat late positions in a way of their own.
         places = PROMPT_LEN, self._engine.config.model_config.max_model_len
         with self._exactly() if self._exactly else nullcontext():
-            found = [self._errors(rows, query_len, position, fused) for position in places]
+            found = [self._least_errors(rows, query_len, position, fused) for position in places]
         stock = self._engine.model
         with self._scratch.batch(rows, query_len) as inputs:
             if self._exactly:
@@ -92,13 +95,24 @@ class Trial:
         typical = torch.stack([each.median() for errors, _ in found for each in errors]).max()
         return Verdict(all(agrees(*each) for each in found), typical.item(), *times)
 
-    def _errors(
+    def _least_errors(
         self, rows: int, query_len: int, position: int, fused: Forward
     ) -> tuple[list[torch.Tensor], list[torch.Tensor] | None]:
-        """The arguments of `agrees`."""
+        """The arguments of `agrees`. Each place of the batch has its least error of any draw."""
+        errors, noise = self._errors(rows, query_len, position, fused, draw=0)
+        for draw in range(1, _DRAWS):
+            if not agrees(errors, noise):
+                others, _ = self._errors(rows, query_len, position, fused, draw)
+                errors = list(map(torch.minimum, errors, others))  # It keeps a NaN.
+        return errors, noise
+
+    def _errors(
+        self, rows: int, query_len: int, position: int, fused: Forward, draw: int
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor] | None]:
         cached_tokens = min(rows, ROWS_WITH_BLOCKS) * query_len
+        batches = cdiv(_TOKENS_FOR_A_MEDIAN, cached_tokens) if self._step else 1
         errors, noise = [], []
-        for seed in range(cdiv(_TOKENS_FOR_A_MEDIAN, cached_tokens) if self._step else 1):
+        for seed in range(draw * batches, (draw + 1) * batches):
             with self._scratch.batch(rows, query_len, position, seed=seed) as inputs:
                 theirs = self._results(self._engine.model, inputs, rows, query_len)
                 ours = self._results(fused, inputs, rows, query_len)

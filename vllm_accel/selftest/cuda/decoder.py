@@ -57,7 +57,7 @@ def swiglu(x: Tensor, layer: Linear) -> Tensor:
 
 
 def mlp(x: Tensor, block: Mlp) -> Tensor:
-    return linear(swiglu(x, block.gate_up), block.down)
+    return linear(swiglu(x, block.gate_up).to(x.dtype), block.down)
 
 
 def route(x: Tensor, block: Experts) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,8 @@ def apply_experts(x: Tensor, block: Experts, experts: Tensor, weights: Tensor) -
         tokens, choices = (experts == expert).nonzero().T
         runs = linear(x[tokens], _of_expert(block.gate_up, expert)).unflatten(1, (-1, 2, block.run))
         gate, up = (runs.flip(2) if block.up_first else runs).transpose(1, 2).flatten(2).unbind(1)
-        result = linear(torch.nn.functional.silu(gate) * up, _of_expert(block.down, expert))
+        gated = (torch.nn.functional.silu(gate) * up).to(x.dtype)
+        result = linear(gated, _of_expert(block.down, expert))
         out[tokens] += result * weights[tokens, choices, None]
     if shared := block.shared:
         out += mlp(x, shared.mlp) * (x.float() @ shared.gate.float().T).sigmoid()

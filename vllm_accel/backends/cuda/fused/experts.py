@@ -16,7 +16,6 @@ from vllm_accel.backends.cuda.fused.matmul import (
     gate_and_up_rows,
     multiply,
     operand_arguments,
-    prefetch,
     swiglu,
 )
 from vllm_accel.backends.cuda.fused.routing import Choices
@@ -102,7 +101,6 @@ def _experts_up_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
     WIDTH: tl.constexpr = OUTPUTS // 2
     if DEPENDENT:
@@ -116,7 +114,6 @@ def _experts_up_kernel(
     weight_ptr = _of_expert(weight_ptr, shared_weight_ptr, OUTPUTS * INPUTS, expert, EXPERTS)
     if scales_ptr is not None:
         scales_ptr = _of_expert(scales_ptr, shared_scales_ptr, scales_stride, expert, EXPERTS)
-    prefetch(weight_ptr, rows, INPUTS, STEP, 1, PREFETCH)
     column = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
     for tile in range(_tiles(all_choices, TOKENS)):
         token, choices = _tile_of(all_choices, tile, TOKENS, CHOICES)
@@ -156,7 +153,6 @@ def _experts_down_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
     # The first matmul waited for the choices before it let this one start.
     expert, all_choices, works = _find_work(experts_ptr, tokens, BATCH, CHOICES, CHOICES_BLOCK)
@@ -167,7 +163,6 @@ def _experts_down_kernel(
     weight_ptr = _of_expert(weight_ptr, shared_weight_ptr, OUTPUTS * INPUTS, expert, EXPERTS)
     if scales_ptr is not None:
         scales_ptr = _of_expert(scales_ptr, shared_scales_ptr, scales_stride, expert, EXPERTS)
-    prefetch(weight_ptr, rows, INPUTS, STEP, 1, PREFETCH)
     for tile in range(_tiles(all_choices, TOKENS)):
         token, choices = _tile_of(all_choices, tile, TOKENS, CHOICES)
         x_rows, present = token * CHOICES + choices, choices >= 0

@@ -87,35 +87,6 @@ def wait(DEPENDENT: tl.constexpr, EARLY: tl.constexpr):
 
 
 @triton.jit
-def prefetch(
-    weight_ptr,
-    rows,
-    INPUTS: tl.constexpr,
-    STEP: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr,
-):
-    """Ask the L2 cache for this program's first weights of each row. They need no wait."""
-    if PREFETCH:
-        SPAN: tl.constexpr = (INPUTS + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
-        COUNT: tl.constexpr = min(PREFETCH if PREFETCH > 0 else -PREFETCH, SPAN, INPUTS)
-        ITEM: tl.constexpr = weight_ptr.dtype.element_ty.primitive_bitwidth // 8
-        weight_ptr += rows * INPUTS + tl.minimum(tl.program_id(1) * SPAN, INPUTS - COUNT)
-        if PREFETCH > 0:
-            sizes = tl.full(rows.shape, COUNT * ITEM, tl.int32)
-            tl.inline_asm_elementwise(
-                "cp.async.bulk.prefetch.L2.global [$1], $2;",
-                "=r,l,r", [weight_ptr, sizes], tl.int32, is_pure=False, pack=1,
-            )  # fmt: skip
-        else:
-            for start in tl.static_range(0, COUNT, 256 // ITEM):
-                lines = weight_ptr[:, None] + start + tl.arange(0, 2) * (128 // ITEM)
-                tl.inline_asm_elementwise(
-                    "prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1
-                )
-
-
-@triton.jit
 def _load_inputs(ptr, mask, column, end, WHOLE: tl.constexpr):
     """`mask` is of rows, or None. Unless all steps are WHOLE, columns from `end` on are zeros."""
     if not WHOLE:
@@ -265,10 +236,8 @@ def project(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
     """Wait for the kernel ahead, and apply `rows` of a `Linear` to all tokens: [TOKENS, rows]."""
-    prefetch(weight_ptr, rows, INPUTS, STEP, SPLITS, PREFETCH)
     if squares_ptr is not None:
         wait(DEPENDENT, False)
         squares = load_squares(squares_ptr, parts, TOKENS)
@@ -308,7 +277,6 @@ def _matmul_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
     GATED: tl.constexpr,
     BESIDE: tl.constexpr,
 ):
@@ -321,7 +289,7 @@ def _matmul_kernel(
     y = project(
         rows, x_ptr, x_scales_ptr, squares_ptr, parts, eps, weight_ptr, scales_ptr, bias_ptr,
         tokens, INPUTS, TOKENS, STEP, STAGES, LANES, SPLITS, ROWS_PER_SCALE, GROUPED,
-        DEPENDENT and not BESIDE, EARLY, PREFETCH,
+        DEPENDENT and not BESIDE, EARLY,
     )  # fmt: skip
     if GATED:
         y = swiglu(y)
@@ -373,8 +341,6 @@ def operand_arguments(x: Activations, linear: Linear, tile: Tile) -> dict[str, A
         "GROUPED": fp8 is not None and fp8.grouped,
         "DEPENDENT": dependent,
         "EARLY": tile.early,
-        # The instruction came with dependent launches, and takes whole runs of 16 bytes.
-        "PREFETCH": tile.prefetch if dependent and linear.weight.shape[-1] % 16 == 0 else 0,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         "launch_pdl": dependent,

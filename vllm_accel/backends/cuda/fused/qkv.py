@@ -63,7 +63,6 @@ def _qkv_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -82,7 +81,7 @@ def _qkv_kernel(
     y = project(
         rows, x_ptr, x_scales_ptr, squares_ptr, parts, eps, weight_ptr, scales_ptr, bias_ptr,
         tokens, INPUTS, TOKENS, STEP, STAGES, LANES, 1, ROWS_PER_SCALE, GROUPED,
-        DEPENDENT, EARLY, PREFETCH,
+        DEPENDENT, EARLY,
     )  # fmt: skip
     low, high = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
     is_value = head >= HEADS + KV_HEADS

@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_accel.backends.cuda import hardware
-from vllm_accel.backends.cuda.fused.matmul import Activations, launch_matmul, multiply, prefetch
+from vllm_accel.backends.cuda.fused.matmul import Activations, launch_matmul, multiply
 from vllm_accel.backends.cuda.fused.tiles import Tile
 from vllm_accel.backends.cuda.launching import launch
 from vllm_accel.backends.cuda.rounding import (
@@ -44,12 +44,10 @@ def _residual_kernel(
     GROUPED: tl.constexpr,
     DEPENDENT: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
     output, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TOKENS)
     rows, cell = tl.minimum(output, OUTPUTS - 1), token[:, None] * OUTPUTS + output
     inside = (token[:, None] < tokens) & (output < OUTPUTS)
-    prefetch(weight_ptr, rows, INPUTS, STEP, 1, PREFETCH)
     norm = tl.load(norm_ptr + output, mask=output < OUTPUTS, other=0.0)
     if DEPENDENT:
         gdc_wait()

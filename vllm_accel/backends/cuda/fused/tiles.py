@@ -13,6 +13,7 @@ from vllm_accel.backends.fused_pass import FP8_GROUP, Linear
 
 MAX_TOKENS = 128
 _MAX_SPLITS = 8
+_MOST_TOKENS_OF_AN_EXPERT = 16  # in one tile
 
 
 class Tile(NamedTuple):
@@ -24,13 +25,12 @@ class Tile(NamedTuple):
     lanes: int = 1  # parts of a step that are summed apart, each by a warp
     splits: int = 1  # programs that share the inputs
     early: bool = False  # whether the next kernel may start before this one's loop, or after
-    prefetch: int = 0  # weights of each row that go to the L2 cache before the kernel waits
 
 
 def choose_tile(tokens: int, linear: Linear, gpu: hardware.Gpu, may_split: bool = True) -> Tile:
     block, (outputs, inputs) = max(triton.next_power_of_2(tokens), 8), linear.weight.shape[-2:]
     if linear.weight.dim() == 3:
-        tile = _for_experts(min(block, 16), outputs, inputs, linear.weight.element_size())
+        tile = _for_experts(block, outputs, inputs, linear.weight.element_size())
     elif linear.fp8:
         tile = _for_fp8(block, outputs, inputs, gpu, may_split)
     else:
@@ -47,9 +47,12 @@ def choose_tile(tokens: int, linear: Linear, gpu: hardware.Gpu, may_split: bool 
 
 
 def _for_experts(tokens: int, outputs: int, inputs: int, item_bytes: int) -> Tile:
-    if outputs > 2 * inputs:  # Short rows need more of them, to keep as many bytes on their way.
-        return Tile(tokens, 128, 128 // item_bytes, 3, early=True)
-    return Tile(tokens, 64, 256 // item_bytes, 3, early=True)
+    width = min(tokens, _MOST_TOKENS_OF_AN_EXPERT)
+    if outputs > 2 * inputs:
+        # Short rows need more of them, to keep as many bytes on their way. But few tokens choose
+        # few experts, whose programs would then be too few.
+        return Tile(width, 64 if tokens == 8 else 128, 128 // item_bytes, 3, early=True)
+    return Tile(width, 64, 256 // item_bytes, 3, early=True)
 
 
 def _for_fp8(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
@@ -65,6 +68,9 @@ def _for_fp8(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_spli
     early = tokens > 16 or outputs * inputs <= 2**25
     if may_split and inputs > 2 * outputs:
         return Tile(tokens, 64, 256, 3, splits=min(2 * splits, _MAX_SPLITS), early=early)
+    if tokens <= 32 and gpu.multiprocessors < row_tiles <= 1.5 * gpu.multiprocessors:
+        # Programs this large cannot crowd, and there is a multiprocessor for each.
+        return Tile(tokens, 128, 256, 4, warps=8, early=early)
     return Tile(tokens, 64, 128, 6, splits=splits, early=early)
 
 
