@@ -60,6 +60,11 @@ def _load_head(ptr, dim, SIZE: tl.constexpr):
     return tl.load(ptr + dim, mask=dim < SIZE, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def _over_keys(x):
+    return tl.sum(tl.sum(x, 0), 1)
+
+
 @triton.jit(do_not_specialize=["index_stride"], do_not_specialize_on_alignment=["indices_ptr"])
 def _delta_rule_kernel(
     out_ptr,  # [tokens, value heads, VALUE_SIZE]
@@ -89,10 +94,13 @@ def _delta_rule_kernel(
     if DEPENDENT:
         gdc_launch_dependents()
     head, token = tl.program_id(0), tl.program_id(1)
-    key_dim, value_dim = tl.arange(0, KEY_DIMS)[None, :], tl.arange(0, VALUE_DIMS)
+    # The state is [runs, values, keys of a run], so that a thread sums most of a row by itself.
+    RUN: tl.constexpr = min(KEY_DIMS, 32)
+    key_dim = tl.arange(0, KEY_DIMS // RUN)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
+    value_dim = tl.arange(0, VALUE_DIMS)
     block = tl.load(indices_ptr + token * index_stride).to(tl.int64)
-    inside = (value_dim[:, None] < VALUE_SIZE) & (key_dim < KEY_SIZE) & (block > 0)
-    state_ptr += block * block_stride + (head * VALUE_SIZE + value_dim[:, None]) * KEY_SIZE
+    inside = (value_dim[None, :, None] < VALUE_SIZE) & (key_dim < KEY_SIZE) & (block > 0)
+    state_ptr += block * block_stride + (head * VALUE_SIZE + value_dim[None, :, None]) * KEY_SIZE
     state = tl.load(state_ptr + key_dim, mask=inside, other=0.0).to(tl.float32)
     rate = tl.exp(tl.load(log_decay_ptr + head).to(tl.float32))
     step_bias = tl.load(step_bias_ptr + head).to(tl.float32)
@@ -110,12 +118,11 @@ def _delta_rule_kernel(
     beta = tl.sigmoid(tl.load(ba_ptr).to(tl.float32))
     step = tl.load(ba_ptr + VALUE_HEADS).to(tl.float32) + step_bias
     step = tl.where(step <= 20.0, tl.log(1.0 + tl.exp(step)), step)  # softplus
-    query *= tl.rsqrt((tl.sum(query * query, 1, keep_dims=True) + 1e-6) * KEY_SIZE)
-    key *= tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) + 1e-6)
+    key *= tl.rsqrt(_over_keys(key * key) + 1e-6)[None, :, None]
     state *= tl.exp(-rate * step)
-    state += (beta * (value - tl.sum(state * key, 1)))[:, None] * key
+    state += (beta * (value - _over_keys(state * key)))[None, :, None] * key
     tl.store(state_ptr + key_dim, state, mask=inside)
-    y = tl.sum(state * query, 1)
+    y = _over_keys(state * query) * tl.rsqrt((_over_keys(query * query) + 1e-6) * KEY_SIZE)
     y *= tl.rsqrt(tl.sum(y * y) / VALUE_SIZE + eps) * norm * gate * tl.sigmoid(gate)
     y = tl.where(block > 0, y, 0.0)
     row = token * VALUE_HEADS + head
