@@ -65,7 +65,6 @@ def test_suites_start_together_warm_up_at_each_load_and_then_take_turns(bench, m
     ours, stock = bench.sides()["ours-k3"], bench.sides()["stock-k3"]
     assert [(cell.workload, cell.load) for cell in ours.cells] == [("steady", 1), ("steady", 4)]
     assert (ours.memory_gib, stock.memory_gib) == (5.5, 5)
-    assert (ours.logged_graph_gib, stock.logged_graph_gib) == (0.75, 0.5)
     assert ours.environment["VLLM_CACHE_ROOT"] != stock.environment["VLLM_CACHE_ROOT"]
 
     kinds = [json.loads(line)[1] for line in bench.notes.read_text().splitlines()]

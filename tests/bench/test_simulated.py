@@ -161,5 +161,5 @@ def test_serving_traffic_runs_and_says_that_it_is_simulated(tmp_path, tiny, mode
         assert cell.load <= cell.touched.tokens <= 3 * cell.load
         assert 2 <= cell.touched.experts <= min(4, 2 * cell.touched.tokens)
     assert shape.cell(2, "mixed").touched.experts > 2
-    assert len(shape.cells) == 3 and shape.logged_graph_gib is not None
+    assert len(shape.cells) == 3
     assert "RescalingLoader" in (tmp_path / "out" / "logs" / shape.log).read_text()

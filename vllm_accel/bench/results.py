@@ -113,7 +113,7 @@ class SideResult(BaseModel):
     # Why the experts that its rounds touch could not be counted.
     count_error: str | None = None
     startup_s: float | None = None
-    # vLLM logs the fall in the whole device's free memory, other engines' share included.
+    # Only in formats 1 and 2: the fall in the whole device's free memory that vLLM logged.
     logged_graph_gib: float | None = None
     # What the device got back when this engine alone was stopped.
     memory_gib: float | None = None

@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import socket
 import sys
 import time
@@ -24,7 +23,6 @@ from vllm_accel.platform.selection import DEVICE_VARIABLE
 _HOST = "127.0.0.1"
 # A server binds its port long after we choose it, so stay below those that the kernel hands out.
 _PORTS = iter(random.sample(range(20_000, 30_000), 10_000))
-_GRAPH_LINE = re.compile(r"(?:Graph capturing finished in .*,|the fast path) took (-?[\d.]+) GiB")
 # Each series, with our name for it and the factor that makes it a whole number.
 _COUNTERS = {
     "vllm:spec_decode_num_drafts_total": ("drafts", 1),
@@ -125,8 +123,6 @@ class ServerEngine:
             if time.monotonic() - self._launched > self.settings.start_timeout:
                 raise EngineFailure(f"It did not start within {self.settings.start_timeout:g} s")
         self.result.startup_s = time.monotonic() - self._launched - self.processes.paused_s
-        if sizes := _GRAPH_LINE.findall(self._read_log()):
-            self.result.logged_graph_gib = sum(map(float, sizes))
 
     def fail(self, reason: str) -> None:
         self.kill()

@@ -41,9 +41,6 @@ def start():
     while FAULT == "slow" and Path(os.environ["FAKE_NOTES"]).read_text().count('"timed"') < 2:
         time.sleep(0.05)
     note("up", None)
-    print("INFO Graph capturing finished in 3 secs, took 0.50 GiB")
-    if OURS:
-        print("INFO vllm_accel: the fast path took 0.25 GiB")
 
 
 def report(rounds, prefills):
