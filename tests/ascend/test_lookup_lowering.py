@@ -26,7 +26,7 @@ def test_lookup_alone_and_the_store_lower(device):
 def test_the_kernels_of_the_table_of_successors_lower(device):
     with recording() as launches:
         launch_successor_kernels(device)
-    assert len({launch["name"] for launch in launches}) == 2
+    assert len({launch["name"] for launch in launches}) == 3
     assert_all_lower(launches, load_masks=True)
 
 

@@ -118,9 +118,9 @@ ACCEPTED = {
         {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"},
         qwen3_moe() | {"data_parallel_size": 4, "data_parallel_size_local": 2},
     ],
-    "`MooncakeConnector` and KV offloading. A GPU has run only a test connector": [
+    "KV offloading": [{"kv_offloading_size": 1}],
+    "`MooncakeConnector`": [
         connector(),
-        {"kv_offloading_size": 1},
     ],
     "Tensor parallelism over several hosts; the `torch` profiler": [
         {"tensor_parallel_size": 2, "nnodes": 2, "distributed_executor_backend": "mp"},

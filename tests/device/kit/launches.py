@@ -38,7 +38,10 @@ def launch_successor_kernels(device):
     for k, guesses, nodes in ((1, 2, 2), (7, 8, 63), (32, 64, 63)):
         step = Drafted(longs(2), ints(2), ints(2), longs(2, k), k)
         table.follow(step, new_keys(2, k, device), 1, ints(2, guesses))
-        grow_around(step.drafts, table, NodePool(TreeStorage(2, 128, device), 2, k, nodes))
+        pool = NodePool(TreeStorage(2, 128, device), 2, k, nodes)
+        grow_around(step.drafts, step.idx_mapping, table, pool)
+    for dtype in (torch.bfloat16, torch.float32):
+        table.own.learn(_zeros(device, 4, 151_936, dtype=dtype), ints(4), longs(2))
 
 
 def launch_block_kernels(device):
