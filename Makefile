@@ -18,15 +18,13 @@ SIMULATE_TWO := $(BIN)/vllm-accel simulate --devices 2 --
 IN_PAIRS := --no-print-directory --jobs=2 --output-sync=line
 # Every Triton launch of the simulated engines, for tests/ascend to lower.
 LAUNCHES := $(CURDIR)/build/triton-launches.jsonl
-SIMULATED_REST := simulated-parts simulator-and-kernels lowering-when-recorded
 
 export PATH := $(BIN):$(PATH)
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup doctor serve check test lint test-unit test-host test-simulated test-extended test-device
-.PHONY: no-launches simulated-engines simulated-parts simulator-and-kernels
-.PHONY: lowering lowering-when-recorded try-vllm
+.PHONY: no-launches simulated-engines simulator-and-kernels lowering try-vllm
 
 setup: .venv/.ready .venv-ascend/.ready
 
@@ -67,7 +65,7 @@ check: .venv/.ready
 # last if they had a prerequisite to run, so the line before runs those.
 test:
 	$(MAKE) $(IN_PAIRS) setup no-launches
-	$(MAKE) $(IN_PAIRS) simulated-engines lint test-host $(SIMULATED_REST)
+	$(MAKE) $(IN_PAIRS) simulated-engines lint test-host simulator-and-kernels
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -88,27 +86,23 @@ test-host: .venv/.ready
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
 
 test-simulated: setup no-launches
-	$(MAKE) $(IN_PAIRS) simulated-engines $(SIMULATED_REST)
+	$(MAKE) $(IN_PAIRS) simulated-engines simulator-and-kernels
 
 RECORD := VLLM_ACCEL_SIM_TRITON_LOG=$(LAUNCHES)
 # With more processes than cores, torch's threads would spin while they wait for each other.
-test-host simulated-engines $(SIMULATED_REST) test-extended: export OMP_NUM_THREADS := 1
+test-host simulated-engines simulator-and-kernels test-extended: export OMP_NUM_THREADS := 1
 
 no-launches: .venv/.ready
 	mkdir -p build && rm -f $(LAUNCHES)
 
 simulated-engines: .venv/.ready
 	$(RECORD) $(MAKE) --no-print-directory test-device DEVICE=simulator
-
-simulated-parts: .venv/.ready
 	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)
+	$(MAKE) --no-print-directory lowering
 
 simulator-and-kernels: setup
 	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
 	$(SIMULATE) $(PYTEST) tests/ascend $(QUICK) -k "not engines_launched"
-
-lowering-when-recorded: simulated-engines simulated-parts
-	$(MAKE) lowering
 
 lowering: setup
 	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched

@@ -11,7 +11,7 @@ from tests.device.kit.targets import Recipe, make_tokenizer
 from tests.device.soak.judge import Judge
 from tests.device.soak.suite import Scale, Soak, record, verdict  # noqa: F401
 
-pytestmark = pytest.mark.only_on("simulator")
+pytestmark = [pytest.mark.only_on("simulator"), pytest.mark.extended]
 LIMITS = Limits(4, max_model_len=320, max_num_batched_tokens=128, cache_tokens=640, ceiling=3)
 
 
