@@ -1,9 +1,10 @@
-"""The kernels of lookup and of block drafters compile for a GPU. This needs none."""
+"""The kernels of lookup, successors and block drafters compile for a GPU. This needs none."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,8 +18,10 @@ def compile_all():
         launch_lookup_kernels,
         launch_successor_kernels,
     )
+    from vllm_accel.backends.cuda import CudaBackend
+    from vllm_accel.drafters.successors import own
 
-    with compiling_for(90) as kernels:
+    with compiling_for(90) as kernels, mock.patch.object(own, "current_backend", CudaBackend):
         launch_lookup_kernels(torch.device("cpu"))
         launch_successor_kernels(torch.device("cpu"))
         launch_block_kernels(torch.device("cpu"))
@@ -36,4 +39,4 @@ def test_they_compile():
         capture_output=True,
         text=True,
     )
-    assert "compiled 8" in done.stdout, done.stderr[-3000:]
+    assert "compiled 9" in done.stdout, done.stderr[-3000:]
