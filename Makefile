@@ -95,6 +95,7 @@ test-host simulated-engines simulator-and-kernels test-extended: export OMP_NUM_
 no-launches: .venv/.ready
 	mkdir -p build && rm -f $(LAUNCHES)
 
+# The lowering compiles the Triton launches that the first two steps record.
 simulated-engines: .venv/.ready
 	$(RECORD) $(MAKE) --no-print-directory test-device DEVICE=simulator
 	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)

@@ -169,7 +169,8 @@ class DecodeBatch(NamedTuple):
     caches: Sequence[LayerCache]  # of the layers with attention
     # [rows, query_len], for trees. Bit j is set if the token sees its request's j-th query token.
     ancestors: Tensor | None = None
-    states: Sequence[LayerState] = ()  # of the layers with a `DeltaRule`, if `query_len` is 1
+    # One for each Gated DeltaNet layer, if they have a `DeltaRule`. `query_len` is then 1.
+    states: Sequence[LayerState] = ()
 
 
 class FusedPass(ABC):

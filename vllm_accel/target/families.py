@@ -191,7 +191,7 @@ def _delta_rule(block: Any) -> DeltaRule | None:
 
 
 def read_states(reading: Reading) -> list[LayerState]:
-    """Those of the layers with a `DeltaRule`, for the forward context's batch."""
+    """Each Gated DeltaNet layer's for the forward context's batch, or none with no `DeltaRule`."""
     mixers = (layer.mixer for layer in reading.model.layers)
     if not any(isinstance(mixer, DeltaNet) and mixer.rule for mixer in mixers):
         return []
