@@ -63,6 +63,7 @@ class WithMeasurements(AsyncModelRunnerOutput):
 
     def __init__(self, output: AsyncModelRunnerOutput, add: Callable[[Measurements], None]) -> None:
         self._output, self._add = output, add
+        self.copy_event = getattr(output, "copy_event", None)  # The engine core polls it.
 
     def get_output(self) -> ModelRunnerOutput:
         output = self._output.get_output()
