@@ -11,6 +11,8 @@ from vllm_accel.bench.prompts import Prompt
 from vllm_accel.bench.workloads import HISTORY, SCHEMA_INSTRUCTION, STEADY, Case, Mix, Settings
 
 _WARM_UP_REQUESTS, _WARM_UP_TOKENS = 4, 64
+# At a high load, only the last prompts of a warm-up are whole. The others just fill the batch.
+_WHOLE_WARM_UP_PROMPTS = 96
 # Short, so that nearly every step of `steady` only decodes.
 _STEADY_PROMPT_TOKENS = 128
 _COUNTED_TOKENS = 32
@@ -112,6 +114,8 @@ class Traffic:
         requests = list(islice(self._fillers(case, draws), number))
         for request in requests:
             _shorten(request, draws.randint(_WARM_UP_TOKENS // 2, _WARM_UP_TOKENS))
+        for request in [] if self.prompts else requests[:-_WHOLE_WARM_UP_PROMPTS]:
+            del request.body["prompt"][_STEADY_PROMPT_TOKENS:]
         return Turn([], requests, iter(()))
 
     def one_batch(self, case: Case) -> Turn:
