@@ -3,7 +3,7 @@
 python benchmarks/fused_layer.py qwen3-30b-a3b-fp8 --batches 1x1,8x1,8x4
 
 Random routers choose independently, so tokens share fewer experts here than in real text.
-With drafts, Gated DeltaNet's recurrence is vLLM's, and is left out.
+With drafts, Gated DeltaNet's states have ReplaySSM's ring.
 """
 
 import argparse
@@ -38,6 +38,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(device))
     for shape in args.batches.split(","):
         rows, query_len = map(int, shape.split("x"))
+        sizes = sizes._replace(ring=query_len > 1)
         batch, _ = models.make_batch(sizes, torch.bfloat16, [CONTEXT] * rows, query_len, LAYERS)
         batch = moved(batch, device)
         batch = batch._replace(caches=[*batch.caches] * REPEATS, states=[*batch.states] * REPEATS)

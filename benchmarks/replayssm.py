@@ -7,12 +7,12 @@ A step is the recurrence and the gated norm. The convolution is the same on both
 out. The columns are microseconds a layer:
 
   states   a state for each draft, in vLLM's fused kernel
-  append   ReplaySSM, in a step that only adds to the ring
-  flush    ReplaySSM, in a step that also writes the state
-  stock    `append` with the kernel sized for the ceiling, as vLLM sizes it at any depth
+  append   ReplaySSM in our kernel, in a step that only adds to the ring
+  flush    the same, in a step that also writes the state
+  stock    both again in vLLM's kernel, sized for this depth as it is at a fixed one
   idle     the prefix cache's launch, in a step in which no request fills a block
 
-`error` is the largest difference between the two sides' outputs, relative to the largest output.
+`error` is the largest difference between `states` and ours, relative to the largest output.
 """
 
 import argparse
@@ -26,8 +26,9 @@ from vllm.platforms import current_platform
 from vllm.third_party.flash_linear_attention.ops.layernorm_guard import layer_norm_fwd
 from vllm.triton_utils import triton
 
+from vllm_accel.backends.cuda.delta_rule import delta_rule
+from vllm_accel.backends.fused_pass import Ring
 from vllm_accel.backends.timing import time_from_graphs
-from vllm_accel.compat.replayssm import verifying_at_most
 
 INTERPRETED = triton.knobs.runtime.interpret
 # The layers' states together are more than the L2 cache holds, so each is read from memory.
@@ -80,6 +81,24 @@ class Layer:
         )
 
     def with_ring(self, flush: bool = False) -> None:
+        counts = self.full if flush else self.half_full
+        ring = Ring(*self.rings, self.ring_start, counts, self.args.buffer_len)
+        delta_rule(
+            self.out,
+            qkv=self.qkv,
+            b=self.b,
+            a=self.a,
+            log_decay=self.log_rate,
+            step_bias=self.bias,
+            recurrent=self.state,
+            ring=ring,
+            blocks=self.blocks[:, 0],
+            starts=self.starts,
+            scale=self.scale,
+        )
+        self._gated_norm()
+
+    def with_stock_ring(self, flush: bool = False) -> None:
         gdn.gdn_replayssm_verify(
             self.qkv,
             self.a,
@@ -93,10 +112,13 @@ class Layer:
             self.blocks[:, 0],
             self.starts,
             self.out,
-            max_query_len=1 + max(self.args.depths),
+            max_query_len=self.blocks.shape[1],
             logical_window=self.args.buffer_len,
             scale=self.scale,
         )
+        self._gated_norm()
+
+    def _gated_norm(self) -> None:
         flat, (heads, size) = self.out.flatten(1), self.out.shape[1:]
         weight = self.norm.expand(heads, size)
         layer_norm_fwd(
@@ -154,17 +176,14 @@ def measure(args: argparse.Namespace, rows: int, depth: int) -> dict[str, float]
     _, heads, size = args.heads
     count = 1 if INTERPRETED else min(MOST_LAYERS, 1 + COLD_BYTES // (rows * heads * size**2 * 4))
     layers = [Layer(args, rows, depth + 1) for _ in range(count)]
-    with verifying_at_most(depth + 1):
-        error = _error(layers[0])
-        append = _microseconds([layer.with_ring for layer in layers])
-        flush = _microseconds([partial(layer.with_ring, flush=True) for layer in layers])
     return {
+        "error": _error(layers[0]),
         "states": _microseconds([layer.with_states for layer in layers]),
-        "append": append,
-        "flush": flush,
-        "stock": _microseconds([layer.with_ring for layer in layers]),
+        "append": _microseconds([layer.with_ring for layer in layers]),
+        "flush": _microseconds([partial(layer.with_ring, flush=True) for layer in layers]),
+        "stock append": _microseconds([layer.with_stock_ring for layer in layers]),
+        "stock flush": _microseconds([partial(one.with_stock_ring, flush=True) for one in layers]),
         "idle": _microseconds([layer.idle_launch() for layer in layers]),
-        "error": error,
     }
 
 

@@ -35,11 +35,11 @@ PATCHED = f"""
     vllm.lora.model_manager:LoRAModelManager.activate_adapter
     vllm.model_executor.layers.mamba.ops.gdn_replayssm:gdn_replayssm_verify
     vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model
-    vllm.model_executor.warmup.qwen_triton_warmup:_warm_gdn_replayssm_verify_kernel
     vllm.sampling_params:BeamSearchParams.configure_logprobs
     vllm.transformers_utils.config:maybe_override_with_speculators
     vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args
     vllm.v1.engine.async_llm:AsyncLLM.do_log_stats
+    vllm.v1.engine.core:EngineCore.step_with_batch_queue
     vllm.v1.engine.core:EngineCoreProc.execute_dummy_batch
     vllm.v1.engine.input_processor:InputProcessor.process_inputs
     vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness

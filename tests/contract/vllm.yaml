@@ -116,8 +116,6 @@ signatures:
     attention_factor=None, truncate=True
   vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model: self, vllm_config,
     model_config, prefix=''
-  vllm.model_executor.warmup.qwen_triton_warmup:_warm_gdn_replayssm_verify_kernel: device, config,
-    x_dtype, num_spec_tokens, max_num_reqs
   vllm.platforms.interface:Platform.apply_config_platform_defaults: cls, vllm_config
   vllm.platforms.interface:Platform.check_and_update_config: cls, vllm_config
   vllm.platforms.interface:Platform.get_attn_backend_cls: cls, selected_backend, attn_selector_config,
@@ -201,6 +199,7 @@ signatures:
   vllm.v1.core.sched.scheduler:Scheduler.update_dp_state: self, scheduler_states, all_idle
   vllm.v1.core.sched.scheduler:Scheduler.update_from_output: self, scheduler_output, model_runner_output
   vllm.v1.engine.async_llm:AsyncLLM.do_log_stats: self
+  vllm.v1.engine.core:EngineCore.step_with_batch_queue: self
   vllm.v1.engine.core:EngineCoreProc.execute_dummy_batch: self
   vllm.v1.engine.input_processor:InputProcessor.process_inputs: self, request_id, prompt, params,
     supported_tasks, arrival_time=None, lora_request=None, tokenization_kwargs=None, trace_headers=None,

@@ -27,11 +27,11 @@ def launch_fused(sizes, dtype, rows, query_len, window=None, tree=False):
 def launch_delta_rule():
     from vllm_accel.backends.cuda.fused import delta_net
 
-    sizes = models.ODD_EXPERTS._replace(hybrid=True)
+    sizes = models.ODD_EXPERTS._replace(hybrid=True, ring=True)
     block = models.make_model(sizes, torch.bfloat16, [None] * 2, fill=False).layers[1].mixer
     qkvz, ba = (each.weight.T[:1].contiguous() for each in (block.qkvz, block.ba))
     [state] = models.make_batch(sizes, torch.bfloat16, [64], 1)[0].states
-    delta_net.step(qkvz, ba, block.rule, state, None)
+    delta_net.step(qkvz, ba, block.rule, state, 1, None)
 
 
 def launch_int4(rows, dtype):
@@ -100,3 +100,15 @@ def test_the_widest_tiles_compile(capability):
         launch_int4(64, torch.float16)
 
     assert_fit(kernels, capability)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("fp8", "width"), [("block", 128), (None, 64)])
+def test_narrow_experts_load_no_input_before_they_wait(fp8, width):
+    """Their loop has one step, so Triton would pipeline the loop around it, wait and all."""
+    with compiling_for(90) as kernels:
+        launch_fused(EXPERTS._replace(fp8=fp8, intermediate=width), torch.bfloat16, 8, 4)
+
+    [down] = (kernel.asm["ttgir"] for kernel in kernels if kernel.name == "_experts_down_kernel")
+    ahead, wait, _ = down.partition("griddepcontrol.wait")
+    assert wait and "async_copy" not in ahead

@@ -142,7 +142,7 @@ def test_a_delta_rule_step_updates_each_requests_states_and_no_others(where, hea
     qkvz[1], ba[2, 5] = torch.nan, 100  # padding, and a step that would overflow an exponential
     inputs = moved((qkvz, ba, block.rule, state), where)
 
-    found = delta_net.step(*inputs, block.output.fp8)
+    found = delta_net.step(*inputs, 1, block.output.fp8)
 
     expected = decoder.delta_step(qkvz, ba, block.rule, state).nan_to_num()
     assert_near(found.values, expected, BF16)
@@ -151,6 +151,39 @@ def test_a_delta_rule_step_updates_each_requests_states_and_no_others(where, hea
     if fp8:
         values, scales = found.rounded
         assert_near(values.float() * scales.repeat_interleave(128, 1), expected, decoder.FP8, 1)
+
+
+def test_a_ring_keeps_the_accepted_tokens_and_forgets_the_others(where):
+    head_size, fp8 = (128, "block") if where.type == "cuda" else (20, None)
+    sizes = ODD_FP8._replace(heads=4, head_size=head_size, fp8=fp8, hybrid=True, ring=True)
+    block = make_model(sizes, BF16, (None, None)).layers[1].mixer
+    [state] = make_batch(sizes, BF16, [5, 0, 9], 1)[0].states
+    plain, (rule, state) = (
+        decoder.without_ring(state, models.TAPS),
+        moved((block.rule, state), where),
+    )
+    ring, blocks = state.ring, state.blocks.long()
+    for query_len, kept in (4, 2), (1, 1), (6, 6), (3, 1):
+        qkvz = torch.randn(3, query_len, 12 * head_size).to(BF16)
+        ba = torch.randn(3, query_len, 8).to(BF16)
+        qkvz[1] = torch.nan  # padding
+
+        inputs = moved((qkvz.flatten(0, 1), ba.flatten(0, 1)), where)
+        found = delta_net.step(*inputs, rule, state, query_len, block.output.fp8)
+
+        # vLLM's commit.
+        dropped = ring.counts[blocks] * (ring.counts[blocks] + query_len > ring.window)
+        ring.oldest[blocks] = (ring.oldest[blocks] + dropped) % ring.decays.shape[2]
+        ring.counts[blocks] += kept - dropped
+        state.accepted.fill_(kept)
+        ahead = plain
+        for token in range(query_len):
+            ahead = moved(ahead, "cpu") if token == kept else ahead
+            expected = decoder.delta_step(qkvz[:, token], ba[:, token], block.rule, ahead)
+            assert_near(found.values[token::query_len], expected.nan_to_num(), BF16)
+        held = decoder.without_ring(moved(state, "cpu"), models.TAPS)
+        assert torch.equal(held.convolution[1::2], plain.convolution[1::2])
+        assert_near(held.recurrent[1::2], plain.recurrent[1::2], BF16, roundings=1)
 
 
 REAL = {

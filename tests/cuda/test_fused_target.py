@@ -30,9 +30,9 @@ def test_it_agrees_with_the_transformers_backend_and_with_a_native_model(found, 
     assert shapes and all(shape["agrees"] and 0 < shape["error"] < 0.02 for shape in shapes)
 
 
-def test_both_passes_of_a_speculating_hybrid_go_through_replayssm(found):
-    # Four steps write the context. Then each pass runs early and late.
-    assert found["qwen3.5, ReplaySSM"]["ring_steps"] == 4 + 2 * 2
+def test_the_fused_pass_of_a_speculating_hybrid_keeps_the_ring_itself(found):
+    # Four steps write the context. Then vLLM's pass runs early and late, and ours never calls it.
+    assert found["qwen3.5, ReplaySSM"]["ring_steps"] == 4 + 2
 
 
 def test_only_the_shape_where_it_is_faster_is_captured_with_it(found):

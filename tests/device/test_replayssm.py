@@ -1,9 +1,7 @@
 """Qwen3.5 under `method: auto` with prefix caching, and with ReplaySSM, as on a GPU."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 
@@ -52,21 +50,6 @@ def test_a_block_that_was_filled_by_decoding_serves_a_prefix_hit(engine, depths)
     for first, again, turn in zip(replies, run.replies, run.replies[3:], strict=False):
         assert turn.cached_tokens == size or first.tokens != again.tokens
     assert any(turn.cached_tokens for turn in run.replies[3:])
-
-
-@contextmanager
-def widths_noted(host):
-    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
-
-    with patch.object(gdn, "gdn_replayssm_verify", wraps=gdn.gdn_replayssm_verify) as verify:
-        yield
-    host.notes["widths"] = {call.kwargs["max_query_len"] for call in verify.call_args_list}
-
-
-def test_a_step_with_a_prompt_sizes_the_kernel_for_its_own_drafts(engine):
-    asks = [Ask(prompt(6), 12), Ask(prompt(9), 3, start=2)]
-    run = check(engine, asks, partial(conditions.scripted_depths, [1]), widths_noted)
-    assert run.notes["widths"] == {2}
 
 
 def test_a_preempted_request_gets_its_state_back(engine):

@@ -177,6 +177,10 @@ class DeviceBackend(ABC):
         """The device's own kernels for a dense target's decode pass, if it has any."""
         return None
 
+    def delta_rule(self) -> Callable[..., None]:
+        """The recurrence with ReplaySSM's ring. Needed only with `capabilities.replayssm`."""
+        raise NotImplementedError
+
     def max_cache_bytes(self, config: "VllmConfig", layers: dict[str, Any]) -> int | None:
         """The largest KV cache for `layers` that attention can address, if there is a limit."""
         return None

@@ -88,7 +88,7 @@ class DeltaNet(NamedTuple):
     output: Linear
     # From the two projections to the input of `output`. It updates the layer's own states.
     recur: Callable[[Tensor, Tensor], Tensor]
-    # The same function for a batch that has `states`. None where states must outlast a rejection.
+    # The same function for a batch that has `states`. None where each draft has a state.
     rule: DeltaRule | None = None
 
 
@@ -141,10 +141,27 @@ class LayerCache(NamedTuple):
     slot_mapping: Tensor  # [tokens], -1 for padding
 
 
+class Ring(NamedTuple):
+    """ReplaySSM's record of the tokens since a recurrent state was written.
+
+    A step appends a row for each token. vLLM moves the two counters once the drafts are verified.
+    """
+
+    updates: Tensor  # [blocks, value_heads, ring rows, value_size]
+    keys: Tensor  # [blocks, key_heads, ring rows, key_size], of unit length
+    decays: Tensor  # [blocks, value_heads, ring rows], the logarithm of all decay since the write
+    oldest: Tensor  # [blocks], the first accepted row
+    counts: Tensor  # [blocks], of the accepted rows
+    window: int  # A step that would take the count past this first writes the state.
+
+
 class LayerState(NamedTuple):
-    convolution: Tensor  # [blocks, channels, taps - 1], with any strides
+    convolution: Tensor  # [blocks, channels, taps - 1 + most drafts], with any strides
     recurrent: Tensor  # [blocks, value_heads, value_size, key_size]
     blocks: Tensor  # [rows], 0 for padding
+    # With speculation: the ring, and [rows], how many tokens of its last step each request kept.
+    ring: Ring | None = None
+    accepted: Tensor | None = None
 
 
 def fp8_cache_scales(layer: Any) -> tuple[Tensor, Tensor] | None:
@@ -169,7 +186,7 @@ class DecodeBatch(NamedTuple):
     caches: Sequence[LayerCache]  # of the layers with attention
     # [rows, query_len], for trees. Bit j is set if the token sees its request's j-th query token.
     ancestors: Tensor | None = None
-    # One for each Gated DeltaNet layer, if they have a `DeltaRule`. `query_len` is then 1.
+    # One for each Gated DeltaNet layer, if they have a `DeltaRule`.
     states: Sequence[LayerState] = ()
 
 

@@ -6,7 +6,7 @@ counters in each layer's page say which rows of the ring are live, and the runne
 
 import argparse
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from vllm_accel.compat.patching import patched
@@ -53,36 +53,43 @@ def capturable_prefill_mask() -> Iterator[None]:
         yield
 
 
-def verifying_at_most(query_len: int) -> AbstractContextManager[None]:
-    """Size the verify kernel for rows of up to `query_len` tokens.
+def verify_with(delta_rule: Callable[..., None]) -> None:
+    """Put our recurrent kernel in the place of vLLM's, in its layers and in its warm-up.
 
-    vLLM sizes it for the ceiling, so a step at depth 0 does the sums of the deepest. Past 4 tokens
-    it also gives up the kernel that it tuned for wide batches. This can go when the layer reads
-    `uniform_spec_sequence_length`.
+    vLLM sizes its kernel for the ceiling, so a step at depth 0 does the sums of the deepest. And a
+    step that writes the states takes twice as long as one that only reads them. This can go when
+    benchmarks/replayssm.py shows no gain.
     """
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+    from vllm.model_executor.layers.mamba.ops import gdn_replayssm
 
-    verify = qwen_gdn_linear_attn.gdn_replayssm_verify
-    # The kernel's tiles are powers of two, so one compilation serves each.
-    width = max(2, 1 << (query_len - 1).bit_length())
+    from vllm_accel.backends.fused_pass import Ring
 
-    def verify_narrowly(*args: Any, max_query_len: int, **settings: Any) -> None:
-        verify(*args, max_query_len=min(width, max_query_len), **settings)
+    def verify(
+        mixed_qkv: "Tensor",
+        a: "Tensor",
+        b: "Tensor",
+        A_log: "Tensor",
+        dt_bias: "Tensor",
+        state: "Tensor",
+        d_cache: "Tensor",
+        k_cache: "Tensor",
+        g_cache: "Tensor",
+        ring_start: "Tensor",
+        num_committed: "Tensor",
+        slot_indices: "Tensor",
+        cu_seqlens: "Tensor",
+        out: "Tensor",
+        *,
+        max_query_len: int,
+        logical_window: int,
+        scale: float,
+    ) -> None:
+        ring = Ring(d_cache, k_cache, g_cache, ring_start, num_committed, logical_window)
+        blocks = slot_indices[: len(cu_seqlens) - 1]
+        delta_rule(out, mixed_qkv, b, a, A_log, dt_bias, state, ring, blocks, cu_seqlens, scale)
 
-    return patched(qwen_gdn_linear_attn, "gdn_replayssm_verify", verify_narrowly)
-
-
-def warming_up_every_width() -> AbstractContextManager[None]:
-    """Have vLLM's warm-up also compile what `verifying_at_most` launches. It can go with that."""
-    from vllm.model_executor.warmup import qwen_triton_warmup
-
-    warm_up = qwen_triton_warmup._warm_gdn_replayssm_verify_kernel
-
-    def warm_up_each(device: Any, config: Any, dtype: Any, ceiling: int, max_num_reqs: int) -> None:
-        for drafts in {min(width - 1, ceiling) for width in (2, 4, 8)}:
-            warm_up(device, config, dtype, drafts, max_num_reqs)
-
-    return patched(qwen_triton_warmup, "_warm_gdn_replayssm_verify_kernel", warm_up_each)
+    gdn_replayssm.gdn_replayssm_verify = qwen_gdn_linear_attn.gdn_replayssm_verify = verify
 
 
 def mend_commits(model_state: Any, query_start_loc: "Tensor") -> None:

@@ -158,7 +158,6 @@ _BATCH_PARAMETERS = {
     "vllm.lora.ops.triton_ops.lora_expand_op": "M",
     f"{_MAMBA}.ops.causal_conv1d": "cache_indices_ptr conv_state_indices_ptr "
     "has_initial_states_ptr num_accepted_tokens_ptr query_start_loc_ptr",
-    f"{_MAMBA}.ops.gdn_replayssm": "a b stride_a_row stride_b_row slot_indices cu_seqlens",
     f"{_FLA}.fused_gdn_prefill_post_conv": "L a_ptr b_ptr stride_a_tok stride_b_tok",
     f"{_FLA}.fused_sigmoid_gating": "a b cu_seqlens ssm_state_indices num_accepted_tokens",
     "vllm.model_executor.layers.fused_moe.fused_moe": "EM num_valid_tokens",

@@ -94,7 +94,9 @@ def with_interpreted_aliases(kernel: FunctionType) -> FunctionType:
     aliases = {
         name: getattr(tl, value.__name__)
         for name in kernel.__code__.co_names
-        if isinstance(value := scope.get(name), FunctionType) and tl.core.is_builtin(value)
+        if isinstance(value := scope.get(name), FunctionType)
+        and tl.core.is_builtin(value)
+        and hasattr(tl, value.__name__)
     }
     return FunctionType(kernel.__code__, scope | aliases) if aliases else kernel
 

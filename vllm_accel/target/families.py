@@ -23,6 +23,7 @@ from vllm_accel.backends.fused_pass import (
     LayerState,
     Mlp,
     Norm,
+    Ring,
     Rotary,
     SharedExpert,
     fp8_cache_scales,
@@ -182,7 +183,8 @@ def _delta_net(block: Any) -> DeltaNet:
 
 
 def _delta_rule(block: Any) -> DeltaRule | None:
-    has_one_state = not (block.num_spec or block.use_replayssm)
+    # Drafts need ReplaySSM's ring. With no speculation, vLLM gives that ring another meaning.
+    has_one_state = bool(block.num_spec) == block.use_replayssm
     is_silu = block.activation == block.norm.activation == "silu"
     if not (has_one_state and is_silu and block.beta_scale == 1 and block.conv1d.bias is None):
         return None
@@ -196,13 +198,18 @@ def read_states(reading: Reading) -> list[LayerState]:
     if not any(isinstance(mixer, DeltaNet) and mixer.rule for mixer in mixers):
         return []
     metadata: Any = get_forward_context().attn_metadata
-    states = []
-    for block in reading.delta_nets:
-        convolution, recurrent = block.kv_cache
-        convolution = convolution if is_conv_state_dim_first() else convolution.mT
-        blocks = metadata[block.prefix].non_spec_state_indices_tensor
-        states.append(LayerState(convolution, recurrent, blocks))
-    return states
+    return [_state(block, metadata[block.prefix]) for block in reading.delta_nets]
+
+
+def _state(block: Any, metadata: Any) -> LayerState:
+    convolution, recurrent = block.kv_cache[:2]
+    convolution = convolution if is_conv_state_dim_first() else convolution.mT
+    if not block.num_spec:
+        return LayerState(convolution, recurrent, metadata.non_spec_state_indices_tensor)
+    updates, keys, decays, counters = block.kv_cache[2:]
+    ring = Ring(updates, keys, decays, counters[:, 0], counters[:, 1], block.replayssm_buffer_len)
+    blocks = metadata.spec_state_indices_tensor[:, 0]
+    return LayerState(convolution, recurrent, blocks, ring, metadata.num_accepted_tokens)
 
 
 def _recur(block: Any, qkvz: torch.Tensor, ba: torch.Tensor) -> torch.Tensor:

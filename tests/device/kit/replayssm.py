@@ -18,16 +18,18 @@ LOGPROBS = {"logprobs": 5}
 def as_on_a_gpu(host):
     """At start-up. No chip compiles ReplaySSM's kernels, but the simulator interprets them.
 
-    So it can run vLLM's kernels and our shared code, under real capture and replay.
+    So it can run them with our shared code, under real capture and replay.
     """
     with ExitStack() as stack:
         if control.is_active():
+            from vllm_accel.backends.cuda.delta_rule import delta_rule
             from vllm_accel.backends.npu import kernels, refusals
             from vllm_accel.backends.npu.backend import NpuBackend
 
             os.environ.pop("VLLM_ACCEL_SIM_TRITON_LOG", None)  # These launches need not lower.
             able = replace(NpuBackend.capabilities, replayssm=True)
             stack.enter_context(patch.object(NpuBackend, "capabilities", able))
+            stack.enter_context(patch.object(NpuBackend, "delta_rule", lambda _: delta_rule))
             # The worker checks its configuration again, also after the start.
             flags = refusals.settings.flags
             refusals.settings.flags = lambda use_replayssm=None, **others: flags(**others)

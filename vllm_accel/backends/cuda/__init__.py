@@ -1,5 +1,6 @@
 """NVIDIA GPUs."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -71,6 +72,11 @@ class CudaBackend(DeviceBackend):
         from vllm_accel.backends.cuda.fused.decoder import FusedDecoder
 
         return FusedDecoder
+
+    def delta_rule(self) -> Callable[..., None]:
+        from vllm_accel.backends.cuda.delta_rule import delta_rule
+
+        return delta_rule
 
     def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
         from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder

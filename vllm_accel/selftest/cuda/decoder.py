@@ -147,6 +147,36 @@ def delta_step(qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: LayerState) -> 
     return rms_norm(y, rule.norm).flatten(1) * functional.silu(gate)
 
 
+def without_ring(state: LayerState, taps: int) -> LayerState:
+    """A copy of what each row has accepted, as one state in a block of its own."""
+    assert state.ring is not None and state.accepted is not None
+    ring, windows, memories = state.ring, [], []
+    for block, accepted in zip(state.blocks.tolist(), state.accepted.tolist(), strict=True):
+        windows.append(state.convolution[block, :, accepted - 1 : accepted + taps - 2])
+        memory, decayed = state.recurrent[block].float(), torch.zeros(())
+        for index in range(int(ring.counts[block])):
+            row = (ring.oldest[block] + index) % ring.decays.shape[2]
+            update, key = ring.updates[block, :, row].float(), ring.keys[block, :, row].float()
+            key = key.repeat_interleave(len(update) // len(key), 0)
+            memory = memory * (ring.decays[block, :, row] - decayed).exp()[:, None, None]
+            memory, decayed = memory + update[..., None] * key[:, None], ring.decays[block, :, row]
+        memories.append(memory)
+    blocks = (1 + torch.arange(len(windows))) * (state.blocks > 0)
+    return LayerState(
+        torch.stack(windows[:1] + windows), torch.stack(memories[:1] + memories), blocks
+    )
+
+
+def _recur(qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: LayerState, query_len: int) -> Tensor:
+    if state.ring:
+        state = without_ring(state, rule.convolution.shape[1])
+    steps = (
+        delta_step(qkvz[token::query_len], ba[token::query_len], rule, state)
+        for token in range(query_len)
+    )
+    return torch.stack(list(steps), 1).flatten(0, 1)
+
+
 def forward(model: FusedModel, batch: DecodeBatch, sees: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The last hidden states, and the residual stream after each number of layers."""
     stream, caches, states = [batch.embeddings.float()], iter(batch.caches), iter(batch.states)
@@ -155,7 +185,8 @@ def forward(model: FusedModel, batch: DecodeBatch, sees: Tensor) -> tuple[Tensor
         if isinstance(mixer, Attention):
             x = _attend(x, mixer, next(caches), batch, sees)
         elif mixer.rule and batch.states:
-            x = delta_step(linear(x, mixer.qkvz), linear(x, mixer.ba), mixer.rule, next(states))
+            qkvz, ba = linear(x, mixer.qkvz), linear(x, mixer.ba)
+            x = _recur(qkvz, ba, mixer.rule, next(states), batch.query_len)
         else:
             x = mixer.recur(linear(x, mixer.qkvz), linear(x, mixer.ba))
         residual = stream[-1] + linear(x, mixer.output)

@@ -70,3 +70,9 @@ def hybrid_experts(device: torch.device) -> None:
 def hybrid_without_drafts(device: torch.device) -> None:
     sizes = models.ODD_EXPERTS._replace(fp8="block", experts=3, hybrid=True)
     check_pass(device, sizes, torch.bfloat16, [70, 0, 11], 1, tree=False)
+
+
+@check(_BREAKS, "pass --no-use-replayssm")
+def hybrid_with_replayssm(device: torch.device) -> None:
+    sizes = models.ODD._replace(heads=4, hybrid=True, ring=True)
+    check_pass(device, sizes, torch.bfloat16, [70, 0, 11], 3, tree=False)

@@ -20,6 +20,7 @@ from vllm_accel.backends.fused_pass import (
     Linear,
     Mlp,
     Norm,
+    Ring,
     Rotary,
     SharedExpert,
 )
@@ -28,7 +29,7 @@ from vllm_accel.selftest.cuda.decoder import FP8
 
 BLOCK_SIZE, POSITIONS = 16, 2048
 EPS = 0.01  # large enough to matter
-_TAPS = 4
+TAPS, _MOST_DRAFTS, _WINDOW = 4, 5, 8
 
 
 class Sizes(NamedTuple):
@@ -46,6 +47,8 @@ class Sizes(NamedTuple):
     top_k: int = 0
     # Qwen3.5's gates, offset norms, partial M-RoPE and shared expert. Odd layers are recurrent.
     hybrid: bool = False
+    # Its recurrent layers have ReplaySSM's ring. Otherwise drafts go through `DeltaNet.recur`.
+    ring: bool = False
 
 
 ODD = Sizes(200, 168, 3, 1, 48, biases=True)
@@ -120,7 +123,7 @@ class _Parts(NamedTuple):
             output=self.linear(hidden, width),
             recur=lambda qkvz, ba: qkvz[:, -width:] + ba[:, -1:],
             rule=DeltaRule(
-                convolution=self.random(2 * width, _TAPS, std=0.5, dtype=self.dtype),
+                convolution=self.random(2 * width, TAPS, std=0.5, dtype=self.dtype),
                 log_decay=torch.randn(heads) - 1,
                 step_bias=torch.randn(heads).to(self.dtype),
                 norm=Norm((0.5 + torch.rand(size)).to(self.dtype), EPS),
@@ -199,15 +202,29 @@ def make_batch(
         positions = torch.stack([positions, positions + 7, positions // 2])
     ancestors = reference.as_bits(sees) if tree else None
     batch = DecodeBatch(embeddings.to(dtype), positions, lengths, query_len, caches, ancestors)
-    if sizes.hybrid and query_len == 1:
+    if sizes.hybrid and (sizes.ring or query_len == 1):
         batch = batch._replace(states=[_make_state(sizes, dtype, lengths) for _ in range(layers)])
     return batch, sees
 
 
 def _make_state(sizes: Sizes, dtype: torch.dtype, lengths: torch.Tensor) -> LayerState:
     (heads, size), blocks = _value_heads(sizes), len(lengths) + 1
-    return LayerState(
-        convolution=torch.randn(blocks, _TAPS - 1, 2 * heads * size).to(dtype).mT,
+    drafts = _MOST_DRAFTS if sizes.ring else 0
+    state = LayerState(
+        convolution=torch.randn(blocks, TAPS - 1 + drafts, 2 * heads * size).to(dtype).mT,
         recurrent=torch.randn(blocks, heads, size, size),
         blocks=(1 + torch.randperm(len(lengths))).int().masked_fill(lengths == 0, 0),
     )
+    if not sizes.ring:
+        return state
+    rows = _WINDOW + drafts + 2
+    ring = Ring(
+        updates=torch.randn(blocks, heads, rows, size),
+        keys=torch.randn(blocks, heads // 2, rows, size) * size**-0.5,
+        decays=-torch.rand(blocks, heads, rows),
+        oldest=torch.randint(rows, (blocks,), dtype=torch.int32),
+        counts=torch.randint(_WINDOW + 1, (blocks,), dtype=torch.int32),
+        window=_WINDOW,
+    )
+    accepted = 1 + torch.randint(drafts + 1, (len(lengths),), dtype=torch.int32)
+    return state._replace(ring=ring, accepted=accepted)

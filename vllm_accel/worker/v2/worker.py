@@ -23,7 +23,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_accel.backends.base import current_backend
 from vllm_accel.compat import calls as calls_compat
 from vllm_accel.compat import drafters as drafters_compat
-from vllm_accel.compat import replayssm as replayssm_compat
+from vllm_accel.compat import engine_core as engine_core_compat
 from vllm_accel.compat import worker as worker_compat
 from vllm_accel.compilation.shortage import shortage_explained
 from vllm_accel.compilation.sizes import max_captured_all_reduces
@@ -60,6 +60,7 @@ class AccelWorker(Worker):
         self._sleeping_tags: set[str] = set()
         self._report_before_sleep: dict[str, Any] = {}
         calls_compat.note_calls_outside_steps(_note_call)
+        engine_core_compat.send_first_tokens_first()
 
     def _validate_profiler_config(self) -> None:
         """vLLM has profilers for the devices that it knows, and uses any that a worker has."""
@@ -162,11 +163,7 @@ class AccelWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         doing = "warming up and capturing graphs"
-        replays = SpeculationOptions.of(self.vllm_config).replayssm_buffer_len
-        with (
-            shortage_explained(doing, self.backend.capabilities, self.cache_config),
-            replayssm_compat.warming_up_every_width() if replays else nullcontext(),
-        ):
+        with shortage_explained(doing, self.backend.capabilities, self.cache_config):
             times = super().compile_or_warm_up_model()
         if not self.vllm_config.is_mm_encoder_only:
             self.model_runner.finish_warm_up()

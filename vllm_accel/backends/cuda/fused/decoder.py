@@ -81,7 +81,7 @@ class FusedDecoder(FusedPass):
             if isinstance(layer.mixer, Attention):
                 x = _attend(x, layer.mixer, next(caches), batch)
             else:
-                x = _recur(x, layer.mixer, next(states, None))
+                x = _recur(x, layer.mixer, next(states, None), batch.query_len)
             residual, x = _feed_forward(residual, x, layer, batch, *next_norm)
             if done in model.taps:
                 tapped.append(residual)
@@ -128,14 +128,16 @@ def _attend(x: Activations, block: Attention, cache: LayerCache, batch: DecodeBa
     return Activations(attended.flatten(1), rounded=rounded)
 
 
-def _recur(x: Activations, block: DeltaNet, state: LayerState | None) -> Activations:
+def _recur(
+    x: Activations, block: DeltaNet, state: LayerState | None, query_len: int
+) -> Activations:
     """The input of the output projection."""
     qkvz = matmul(x, block.qkvz, _tile(x, block.qkvz, may_split=False)._replace(early=True))
     # The narrow matmul runs beside the wide one, unless it must first round its input.
     ba_tile = _tile(x, block.ba, may_split=False)
     ba = matmul(x._replace(rounded=None), block.ba, ba_tile, beside=block.ba.fp8 is None)
     if state and block.rule:
-        return delta_net.step(qkvz, ba, block.rule, state, block.output.fp8)
+        return delta_net.step(qkvz, ba, block.rule, state, query_len, block.output.fp8)
     if only_compiling():
         return Activations(qkvz.new_empty(len(qkvz), block.output.weight.shape[1]))
     return Activations(block.recur(qkvz, ba))

@@ -115,7 +115,7 @@ def _experts_up_kernel(
     if scales_ptr is not None:
         scales_ptr = _of_expert(scales_ptr, shared_scales_ptr, scales_stride, expert, EXPERTS)
     column = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-    for tile in range(_tiles(all_choices, TOKENS)):
+    for tile in tl.range(_tiles(all_choices, TOKENS), num_stages=1):
         token, choices = _tile_of(all_choices, tile, TOKENS, CHOICES)
         y = multiply(
             x_ptr, x_scales_ptr, token, choices >= 0, weight_ptr, scales_ptr, rows,
@@ -163,7 +163,8 @@ def _experts_down_kernel(
     weight_ptr = _of_expert(weight_ptr, shared_weight_ptr, OUTPUTS * INPUTS, expert, EXPERTS)
     if scales_ptr is not None:
         scales_ptr = _of_expert(scales_ptr, shared_scales_ptr, scales_stride, expert, EXPERTS)
-    for tile in range(_tiles(all_choices, TOKENS)):
+    # With stages, Triton would load a narrow expert's inputs ahead of the wait in `multiply`.
+    for tile in tl.range(_tiles(all_choices, TOKENS), num_stages=1):
         token, choices = _tile_of(all_choices, tile, TOKENS, CHOICES)
         x_rows, present = token * CHOICES + choices, choices >= 0
         weights = tl.load(weights_ptr + x_rows, mask=present, other=0.0)

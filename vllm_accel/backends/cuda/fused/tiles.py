@@ -14,6 +14,7 @@ from vllm_accel.backends.fused_pass import FP8_GROUP, Linear
 MAX_TOKENS = 128
 _MAX_SPLITS = 8
 _MOST_TOKENS_OF_AN_EXPERT = 16  # in one tile
+_USUAL_TOP_K = 8
 
 
 class Tile(NamedTuple):
@@ -30,7 +31,7 @@ class Tile(NamedTuple):
 def choose_tile(tokens: int, linear: Linear, gpu: hardware.Gpu, may_split: bool = True) -> Tile:
     block, (outputs, inputs) = max(triton.next_power_of_2(tokens), 8), linear.weight.shape[-2:]
     if linear.weight.dim() == 3:
-        tile = _for_experts(block, outputs, inputs, linear.weight.element_size())
+        tile = _for_experts(tokens, linear, gpu)
     elif linear.fp8:
         tile = _for_fp8(block, outputs, inputs, gpu, may_split)
     else:
@@ -46,13 +47,21 @@ def choose_tile(tokens: int, linear: Linear, gpu: hardware.Gpu, may_split: bool 
     return tile
 
 
-def _for_experts(tokens: int, outputs: int, inputs: int, item_bytes: int) -> Tile:
-    width = min(tokens, _MOST_TOKENS_OF_AN_EXPERT)
+def _for_experts(tokens: int, linear: Linear, gpu: hardware.Gpu) -> Tile:
+    (_, outputs, inputs), item_bytes = linear.weight.shape, linear.weight.element_size()
+    width = 8 if tokens <= 8 else _MOST_TOKENS_OF_AN_EXPERT
     if outputs > 2 * inputs:
+        if tokens <= 2 and linear.fp8 and inputs == 4 * FP8_GROUP:
+            # The programs load all their weights while they wait.
+            return Tile(width, 64, inputs, 1, lanes=4, early=True)
         # Short rows need more of them, to keep as many bytes on their way. But few tokens choose
         # few experts, whose programs would then be too few.
-        return Tile(width, 64 if tokens == 8 else 128, 128 // item_bytes, 3, early=True)
-    return Tile(width, 64, 256 // item_bytes, 3, early=True)
+        return Tile(width, 64 if tokens <= 2 else 128, 128 // item_bytes, 3, early=True)
+    # A multiprocessor holds four of the usual programs, or six with two stages. A second round
+    # of only a few programs would take nearly as long as the first.
+    share = tokens * _USUAL_TOP_K * triton.cdiv(outputs, 64) / gpu.multiprocessors
+    step_bytes = 512 if share <= 1 else 256
+    return Tile(width, 64, step_bytes // item_bytes, 2 if 4 < share <= 6 else 3, early=True)
 
 
 def _for_fp8(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
@@ -62,16 +71,20 @@ def _for_fp8(tokens: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_spli
         # All programs fit at once, with all their weights, which they load while they wait.
         return Tile(tokens, 64, 1024, 1, warps=8, lanes=8, splits=splits, early=True)
     splits = 1
-    while may_split and splits < _MAX_SPLITS and row_tiles * splits < 0.9 * gpu.multiprocessors:
+    while may_split and splits < _MAX_SPLITS and row_tiles * splits < 0.7 * gpu.multiprocessors:
         splits *= 2
+    share = row_tiles * splits / gpu.multiprocessors
     # A kernel that starts beside a long one crowds onto the few multiprocessors with room.
-    early = tokens > 16 or outputs * inputs <= 2**25
-    if may_split and inputs > 2 * outputs:
-        return Tile(tokens, 64, 256, 3, splits=min(2 * splits, _MAX_SPLITS), early=early)
-    if tokens <= 32 and gpu.multiprocessors < row_tiles <= 1.5 * gpu.multiprocessors:
+    early = outputs * inputs <= 2**25
+    if share <= 1:  # A program has a multiprocessor to itself, so it keeps more bytes on their way.
+        stages = min(max(triton.cdiv(inputs, 256 * splits), 2), 6)
+        return Tile(tokens, 64, 256, stages, splits=splits, early=early)
+    if tokens <= 32 and splits == 1 and share <= 1.5:
         # Programs this large cannot crowd, and there is a multiprocessor for each.
-        return Tile(tokens, 128, 256, 4, warps=8, early=early)
-    return Tile(tokens, 64, 128, 6, splits=splits, early=early)
+        return Tile(tokens, 128, 256, 5 if tokens == 8 else 4, warps=8, early=early)
+    if share > 2:  # With few stages, all programs fit at once.
+        return Tile(tokens, 64, 128, 4 if tokens <= 16 else 3, early=early)
+    return Tile(tokens, 64, 128, 8 if tokens <= 32 else 6, splits=splits, early=early)
 
 
 def _for_16_bits(block: int, outputs: int, inputs: int, gpu: hardware.Gpu, may_split: bool) -> Tile:
