@@ -177,8 +177,8 @@ class DeviceBackend(ABC):
         """The device's own kernels for a dense target's decode pass, if it has any."""
         return None
 
-    def delta_rule(self) -> Callable[..., None]:
-        """The recurrence with ReplaySSM's ring. Needed only with `capabilities.replayssm`."""
+    def replayssm_verify(self) -> Callable[..., None]:
+        """Stands in for vLLM's `gdn_replayssm_verify`. Needed only with that capability."""
         raise NotImplementedError
 
     def max_cache_bytes(self, config: "VllmConfig", layers: dict[str, Any]) -> int | None:

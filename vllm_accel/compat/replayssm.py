@@ -53,7 +53,7 @@ def capturable_prefill_mask() -> Iterator[None]:
         yield
 
 
-def verify_with(delta_rule: Callable[..., None]) -> None:
+def verify_with(verify: Callable[..., None]) -> None:
     """Put our recurrent kernel in the place of vLLM's, in its layers and in its warm-up.
 
     vLLM sizes its kernel for the ceiling, so a step at depth 0 does the sums of the deepest. And a
@@ -62,32 +62,6 @@ def verify_with(delta_rule: Callable[..., None]) -> None:
     """
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
     from vllm.model_executor.layers.mamba.ops import gdn_replayssm
-
-    from vllm_accel.backends.fused_pass import Ring
-
-    def verify(
-        mixed_qkv: "Tensor",
-        a: "Tensor",
-        b: "Tensor",
-        A_log: "Tensor",
-        dt_bias: "Tensor",
-        state: "Tensor",
-        d_cache: "Tensor",
-        k_cache: "Tensor",
-        g_cache: "Tensor",
-        ring_start: "Tensor",
-        num_committed: "Tensor",
-        slot_indices: "Tensor",
-        cu_seqlens: "Tensor",
-        out: "Tensor",
-        *,
-        max_query_len: int,
-        logical_window: int,
-        scale: float,
-    ) -> None:
-        ring = Ring(d_cache, k_cache, g_cache, ring_start, num_committed, logical_window)
-        blocks = slot_indices[: len(cu_seqlens) - 1]
-        delta_rule(out, mixed_qkv, b, a, A_log, dt_bias, state, ring, blocks, cu_seqlens, scale)
 
     gdn_replayssm.gdn_replayssm_verify = qwen_gdn_linear_attn.gdn_replayssm_verify = verify
 

@@ -22,14 +22,14 @@ def as_on_a_gpu(host):
     """
     with ExitStack() as stack:
         if control.is_active():
-            from vllm_accel.backends.cuda.delta_rule import delta_rule
+            from vllm_accel.backends.cuda.delta_rule import replayssm_verify as ours
             from vllm_accel.backends.npu import kernels, refusals
             from vllm_accel.backends.npu.backend import NpuBackend
 
             os.environ.pop("VLLM_ACCEL_SIM_TRITON_LOG", None)  # These launches need not lower.
             able = replace(NpuBackend.capabilities, replayssm=True)
             stack.enter_context(patch.object(NpuBackend, "capabilities", able))
-            stack.enter_context(patch.object(NpuBackend, "delta_rule", lambda _: delta_rule))
+            stack.enter_context(patch.object(NpuBackend, "replayssm_verify", lambda _: ours))
             # The worker checks its configuration again, also after the start.
             flags = refusals.settings.flags
             refusals.settings.flags = lambda use_replayssm=None, **others: flags(**others)

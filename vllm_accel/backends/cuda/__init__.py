@@ -73,10 +73,10 @@ class CudaBackend(DeviceBackend):
 
         return FusedDecoder
 
-    def delta_rule(self) -> Callable[..., None]:
-        from vllm_accel.backends.cuda.delta_rule import delta_rule
+    def replayssm_verify(self) -> Callable[..., None]:
+        from vllm_accel.backends.cuda.delta_rule import replayssm_verify
 
-        return delta_rule
+        return replayssm_verify
 
     def lasting_draft_metadata_builders(self) -> tuple[type, ...]:
         from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder

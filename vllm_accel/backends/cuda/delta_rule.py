@@ -194,3 +194,29 @@ def delta_rule(
         maxnreg=_REGISTERS,
         launch_pdl=dependent,
     )
+
+
+def replayssm_verify(
+    mixed_qkv: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    A_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    state: torch.Tensor,
+    d_cache: torch.Tensor,
+    k_cache: torch.Tensor,
+    g_cache: torch.Tensor,
+    ring_start: torch.Tensor,
+    num_committed: torch.Tensor,
+    slot_indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    out: torch.Tensor,
+    *,
+    max_query_len: int,
+    logical_window: int,
+    scale: float,
+) -> None:
+    """`delta_rule` with the parameters of vLLM's `gdn_replayssm_verify`."""
+    ring = Ring(d_cache, k_cache, g_cache, ring_start, num_committed, logical_window)
+    blocks = slot_indices[: len(cu_seqlens) - 1]
+    delta_rule(out, mixed_qkv, b, a, A_log, dt_bias, state, ring, blocks, cu_seqlens, scale)
