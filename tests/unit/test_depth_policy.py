@@ -192,6 +192,16 @@ def test_growing_contexts_are_not_blamed_on_the_current_depth():
     assert costs.seconds_by_shape(long)[chain(2)] == pytest.approx(dense_round(64, 2, long.context))
 
 
+def test_a_load_that_was_never_timed_costs_at_least_what_shorter_contexts_did():
+    costs, timed = CostModel(table()), Load(64, 600)
+    shorter, longer, fewer = Load(64, 100), Load(64, 9000), Load(8, 9000)
+    before = {load: costs.seconds_by_shape(load) for load in (shorter, longer, fewer)}
+    for _ in range(5):
+        costs.observe(timed, chain(1), dense_round(64, 1, timed.context))
+    assert costs.seconds_by_shape(longer) == costs.seconds_by_shape(timed) != before[longer]
+    assert all(costs.seconds_by_shape(load) == before[load] for load in (shorter, fewer))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_it_chooses_only_depths_that_have_a_graph(seed):
     machine, rng = Machine(seed), random.Random(seed)

@@ -105,7 +105,6 @@ class _Cell:
     def end_window(self, shape: DraftShape) -> None:
         self.window = None
         self.timed.add(shape)
-        self.estimates.clear()
         for other in self.remainders.keys() - {shape}:
             self.trusted_for[other] -= 1
             if not self.trusted_for[other]:
@@ -143,16 +142,28 @@ class CostModel:
         """The time of a round, for each shape that `load` can have, from the cheapest shape."""
         cell = self._cells[load.cell]
         if load.requests not in cell.estimates:
-            cell.estimates[load.requests] = self._estimate(cell, load.requests)
+            cell.estimates[load.requests] = self._estimate(cell, load)
         return cell.estimates[load.requests]
 
-    def _estimate(self, cell: _Cell, requests: int) -> dict[DraftShape, float]:
+    def _nearest_measured(self, load: Load) -> _Cell:
+        """On a full server nearly every step has a prompt, so its own cell may never be timed.
+
+        As many requests with shorter contexts then show the least that the table lacks.
+        """
+        size, context = load.cell
+        own = self._cells[load.cell]
+        shorter = (self._cells.get((size, each)) for each in range(context, 0, -1))
+        alike = (cell for cell in shorter if cell and cell.uses_table == own.uses_table)
+        return next((cell for cell in alike if cell.remainders), own)
+
+    def _estimate(self, cell: _Cell, load: Load) -> dict[DraftShape, float]:
+        requests, measured = load.requests, self._nearest_measured(load)
         floor, seconds = cell.host_floor(), {}
         smaller_took = None  # the last shape so far that was measured
         for shape in self._table:
             if (base := self._base(cell, requests, shape)) is None:
                 continue
-            seconds[shape] = max(base + requests * cell.remainder(shape), floor)
+            seconds[shape] = max(base + requests * measured.remainder(shape), floor)
             if shape in cell.remainders:
                 smaller_took = seconds[shape]
             elif cell.hides_host and smaller_took:  # More drafts may fill the device's idle time.
@@ -205,6 +216,8 @@ class CostModel:
         elif window.device_bound or remainder < cell.remainder(shape):
             cell.add(shape, remainder)
         cell.end_window(shape)
+        for other in self._cells.values():
+            other.estimates.clear()
         self.last_timed = shape
 
     def _base(self, cell: _Cell, requests: int, shape: DraftShape) -> float | None:
