@@ -141,6 +141,9 @@ def watch_eagerly(runner: Any, before_step: Callable[[Any], None]) -> None:
 
     runner.prepare_inputs = prepare_and_show
     runner.cudagraph_manager._graphs_captured = False
+    # The drafter's first pass reads the target's metadata, which is no longer padded for a graph.
+    if manager := getattr(runner.speculator, "prefill_cudagraph_manager", None):
+        manager._graphs_captured = False
 
 
 _GPU, _MAMBA = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba"
@@ -161,6 +164,8 @@ _BATCH_PARAMETERS = {
     f"{_FLA}.fused_gdn_prefill_post_conv": "L a_ptr b_ptr stride_a_tok stride_b_tok",
     f"{_FLA}.fused_sigmoid_gating": "a b cu_seqlens ssm_state_indices num_accepted_tokens",
     "vllm.model_executor.layers.fused_moe.fused_moe": "EM num_valid_tokens",
+    "vllm.model_executor.layers.fused_moe.utils": "topk_numel",
+    "vllm.models.qwen3_5.nvidia.ops.fused_norm_quant": "num_rows",
     "vllm.v1.attention.ops.triton_unified_attention": "num_seqs",
     f"{_GPU}.spec_decode.rejection_sampler_utils": _SLICED_BY_VERIFY,
     f"{_GPU}.sample.bad_words": _SLICED_BY_VERIFY,

@@ -83,8 +83,9 @@ def _recurrent_state(runner: GPUModelRunner) -> Iterator[WarmupBatch]:
     # A prompt that passes a block's edge saves its state there for the prefix cache.
     block = runner.cache_config.block_size
     hashed = min(block, runner.cache_config.hash_block_size or block)
+    edge = 2 * block if 2 * block + short < runner.max_model_len else block
     for beside in sorted({(), (0,), (runner.num_speculative_steps,)}):
-        yield WarmupBatch(beside, prompt=hashed + short, cached=2 * block - hashed)
+        yield WarmupBatch(beside, prompt=hashed + short, cached=edge - hashed)
 
 
 def _logprobs(runner: GPUModelRunner) -> None:
