@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from dataclasses import replace
 from itertools import islice, repeat
 
 import pytest
@@ -55,6 +56,12 @@ def test_warm_up_meets_every_setting_and_no_request_asks_the_impossible():
     assert {"min_p", "logit_bias", "bad_words", "logprobs", "response_format"} <= keys
     for request in (*warm, *turn.lead_in, *turn.measured, *islice(turn.lead_out, 9)):
         assert request.body.get("min_tokens", 1) <= request.body["max_tokens"]
+
+
+def test_a_wide_warm_up_fills_the_batch_with_short_prompts_and_ends_with_whole_ones():
+    warm = replace(traffic_of(), prompt_tokens=1000).warm_up(Case("sampled", 200)).measured
+    lengths = [len(request.body["prompt"]) for request in warm]
+    assert len(lengths) == 300 and set(lengths[:204]) == {128} and min(lengths[204:]) >= 500
 
 
 @given(st.floats(0.01, 1), st.integers(1, 50))

@@ -1,7 +1,9 @@
 """Qwen3.5 under `method: auto` with prefix caching, and with ReplaySSM, as on a GPU."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
@@ -59,3 +61,23 @@ def test_a_preempted_request_gets_its_state_back(engine):
     asks = [Ask(prompt(engine.block_size - 14, seed), 28) for seed in range(2)]
     run = check(engine, asks, partial(conditions.free_blocks, 2 * blocks + 1))
     assert run.preemptions and any(step.steady and step.requests == 2 for step in run.steps)
+
+
+@contextmanager
+def admissions_noted(host):
+    admitted = host.notes["admitted"] = []
+    host.before_step.append(lambda step: admitted.append(len(step.scheduled_new_reqs)))
+    yield
+
+
+def test_a_full_cache_admits_two_steps_prompts_in_one(engine):
+    """Four requests fit, and they end in four steps running."""
+    blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
+    asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate([3, 4, 5, 6] + [9] * 5)]
+    full, no_drafts = partial(conditions.free_blocks, 4 * blocks), [0]
+    run = check(
+        engine, asks, full, partial(conditions.scripted_depths, no_drafts), admissions_noted
+    )
+    admitted = run.notes["admitted"]
+    assert admitted[0] == 4 and 2 in admitted[1:], admitted
+    assert not any(first and second for first, second in pairwise(admitted)), admitted

@@ -31,6 +31,7 @@ class AutoDepthScheduler(Scheduler):
 
     num_lookahead_tokens: int
     dynamic_sd_lookup: Any
+    prefill_capacity_bound: bool
 
     def __init__(
         self,
@@ -59,6 +60,13 @@ class AutoDepthScheduler(Scheduler):
         self._fixed_shape = DraftShape(
             depth=self.num_spec_tokens, nodes=max(options.tree_nodes or 0, self.num_spec_tokens)
         )
+        # The user's own schedule for prompts, and that of data-parallel ranks, come first.
+        self._gathers_prompts = (
+            vllm_config.model_config.is_hybrid
+            and vllm_config.parallel_config.data_parallel_size == 1
+            and vllm_config.scheduler_config.prefill_schedule_interval == 1
+        )
+        self._admitted = False  # in the last step
         self.auto: AutoDepth | None = None
         if options.auto_depth:
             self.auto = self.dynamic_sd_lookup = AutoDepth(vllm_config)
@@ -71,7 +79,12 @@ class AutoDepthScheduler(Scheduler):
         self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD if trees_fit else 0)
         if self.auto:
             self.auto.before_schedule(trees_fit)
+        if self._gathers_prompts and self._admitted and self.prefill_kv_stopped:
+            # The cache is full, so the queue moves only as fast as the steps do. A hybrid's step
+            # with a prompt waits for the host, and one step for two steps' prompts waits less.
+            throttle_prefills, self.prefill_capacity_bound = True, False
         step = super().schedule(throttle_prefills)
+        self._admitted = bool(step.scheduled_new_reqs)
         if self.auto:
             self.auto.after_schedule(step)
         if self._sends_salts:
