@@ -26,8 +26,7 @@ from vllm.platforms import current_platform
 from vllm.third_party.flash_linear_attention.ops.layernorm_guard import layer_norm_fwd
 from vllm.triton_utils import triton
 
-from vllm_accel.backends.cuda.delta_rule import delta_rule
-from vllm_accel.backends.fused_pass import Ring
+from vllm_accel.backends.cuda.delta_rule import replayssm_verify
 from vllm_accel.backends.timing import time_from_graphs
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -80,26 +79,8 @@ class Layer:
             output_gate_activation="silu",
         )
 
-    def with_ring(self, flush: bool = False) -> None:
-        counts = self.full if flush else self.half_full
-        ring = Ring(*self.rings, self.ring_start, counts, self.args.buffer_len)
-        delta_rule(
-            self.out,
-            qkv=self.qkv,
-            b=self.b,
-            a=self.a,
-            log_decay=self.log_rate,
-            step_bias=self.bias,
-            recurrent=self.state,
-            ring=ring,
-            blocks=self.blocks[:, 0],
-            starts=self.starts,
-            scale=self.scale,
-        )
-        self._gated_norm()
-
-    def with_stock_ring(self, flush: bool = False) -> None:
-        gdn.gdn_replayssm_verify(
+    def with_ring(self, verify: Callable[..., None], flush: bool = False) -> None:
+        verify(
             self.qkv,
             self.a,
             self.b,
@@ -116,9 +97,6 @@ class Layer:
             logical_window=self.args.buffer_len,
             scale=self.scale,
         )
-        self._gated_norm()
-
-    def _gated_norm(self) -> None:
         flat, (heads, size) = self.out.flatten(1), self.out.shape[1:]
         weight = self.norm.expand(heads, size)
         layer_norm_fwd(
@@ -166,7 +144,7 @@ def _microseconds(steps: list[Callable[[], None]]) -> float:
 
 def _error(layer: Layer) -> float:
     """The ring's rows are zeros, so both sides start from the same state."""
-    layer.with_ring()
+    layer.with_ring(replayssm_verify)
     replayed = layer.out.float()
     layer.with_states()
     return float((replayed - layer.out).abs().max() / layer.out.abs().max())
@@ -176,13 +154,17 @@ def measure(args: argparse.Namespace, rows: int, depth: int) -> dict[str, float]
     _, heads, size = args.heads
     count = 1 if INTERPRETED else min(MOST_LAYERS, 1 + COLD_BYTES // (rows * heads * size**2 * 4))
     layers = [Layer(args, rows, depth + 1) for _ in range(count)]
+
+    def time_ring(verify: Callable[..., None], flush: bool) -> float:
+        return _microseconds([partial(layer.with_ring, verify, flush) for layer in layers])
+
     return {
         "error": _error(layers[0]),
         "states": _microseconds([layer.with_states for layer in layers]),
-        "append": _microseconds([layer.with_ring for layer in layers]),
-        "flush": _microseconds([partial(layer.with_ring, flush=True) for layer in layers]),
-        "stock append": _microseconds([layer.with_stock_ring for layer in layers]),
-        "stock flush": _microseconds([partial(one.with_stock_ring, flush=True) for one in layers]),
+        "append": time_ring(replayssm_verify, flush=False),
+        "flush": time_ring(replayssm_verify, flush=True),
+        "stock append": time_ring(gdn.gdn_replayssm_verify, flush=False),
+        "stock flush": time_ring(gdn.gdn_replayssm_verify, flush=True),
         "idle": _microseconds([layer.idle_launch() for layer in layers]),
     }
 

@@ -71,7 +71,7 @@ def admissions_noted(host):
 
 
 def test_a_full_cache_admits_two_steps_prompts_in_one(engine):
-    """Four requests fit, and they end in four steps running."""
+    """Four requests fit, and they end in four consecutive steps."""
     blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
     asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate([3, 4, 5, 6] + [9] * 5)]
     full, no_drafts = partial(conditions.free_blocks, 4 * blocks), [0]

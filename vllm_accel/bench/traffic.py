@@ -114,8 +114,9 @@ class Traffic:
         requests = list(islice(self._fillers(case, draws), number))
         for request in requests:
             _shorten(request, draws.randint(_WARM_UP_TOKENS // 2, _WARM_UP_TOKENS))
-        for request in [] if self.prompts else requests[:-_WHOLE_WARM_UP_PROMPTS]:
-            del request.body["prompt"][_STEADY_PROMPT_TOKENS:]
+        if not self.prompts:
+            for request in requests[:-_WHOLE_WARM_UP_PROMPTS]:
+                del request.body["prompt"][_STEADY_PROMPT_TOKENS:]
         return Turn([], requests, iter(()))
 
     def one_batch(self, case: Case) -> Turn:

@@ -146,9 +146,10 @@ class CostModel:
         return cell.estimates[load.requests]
 
     def _nearest_measured(self, load: Load) -> _Cell:
-        """On a full server nearly every step has a prompt, so its own cell may never be timed.
+        """The load's own cell, or else the nearest one with as many requests and shorter contexts.
 
-        As many requests with shorter contexts then show the least that the table lacks.
+        On a full server nearly every step has a prompt, so its own cell may never be timed. Shorter
+        contexts cost no more, so their remainders are a lower bound.
         """
         size, context = load.cell
         own = self._cells[load.cell]

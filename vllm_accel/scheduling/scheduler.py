@@ -60,13 +60,13 @@ class AutoDepthScheduler(Scheduler):
         self._fixed_shape = DraftShape(
             depth=self.num_spec_tokens, nodes=max(options.tree_nodes or 0, self.num_spec_tokens)
         )
-        # The user's own schedule for prompts, and that of data-parallel ranks, come first.
-        self._gathers_prompts = (
+        # --prefill-schedule-interval and data-parallel ranks have schedules of their own.
+        self._may_throttle_prefills = (
             vllm_config.model_config.is_hybrid
             and vllm_config.parallel_config.data_parallel_size == 1
             and vllm_config.scheduler_config.prefill_schedule_interval == 1
         )
-        self._admitted = False  # in the last step
+        self._last_step_admitted = False
         self.auto: AutoDepth | None = None
         if options.auto_depth:
             self.auto = self.dynamic_sd_lookup = AutoDepth(vllm_config)
@@ -79,12 +79,13 @@ class AutoDepthScheduler(Scheduler):
         self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD if trees_fit else 0)
         if self.auto:
             self.auto.before_schedule(trees_fit)
-        if self._gathers_prompts and self._admitted and self.prefill_kv_stopped:
-            # The cache is full, so the queue moves only as fast as the steps do. A hybrid's step
-            # with a prompt waits for the host, and one step for two steps' prompts waits less.
+        if self._may_throttle_prefills and self._last_step_admitted and self.prefill_kv_stopped:
+            # A hybrid's step with a prefill is bound by the host, so admit two steps' requests in
+            # one. The KV cache is full, so they would queue anyway. vLLM throttles no prefill
+            # while `prefill_capacity_bound` is set.
             throttle_prefills, self.prefill_capacity_bound = True, False
         step = super().schedule(throttle_prefills)
-        self._admitted = bool(step.scheduled_new_reqs)
+        self._last_step_admitted = bool(step.scheduled_new_reqs)
         if self.auto:
             self.auto.after_schedule(step)
         if self._sends_salts:

@@ -1,7 +1,7 @@
 """Gated DeltaNet's recurrence, with one state for a request, or with ReplaySSM's ring beside it.
 
 A program is one warp. It holds a few rows of one head's state in registers, in fp32, and takes a
-request's tokens in turn. So one compilation serves every depth, and a step pays for its own alone.
+request's tokens in turn. So one compilation serves every depth, and a shallow step costs less.
 """
 
 import torch
@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from vllm_accel.backends.cuda.launching import launch
 from vllm_accel.backends.fused_pass import Ring
 
-# Chosen on an H200 with benchmarks/replayssm.py. With fewer registers, more states load at once.
+# Timed on an H200 with 32 and 512 requests. With fewer registers, more states load at once.
 _VALUES, _STAGES, _REGISTERS = tl.constexpr(16), tl.constexpr(4), 128
 
 
