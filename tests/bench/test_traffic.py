@@ -73,12 +73,18 @@ def test_json_share_holds_in_every_stretch(share, count):
 
 
 @pytest.fixture
-def server():
+def arrivals():
+    return []
+
+
+@pytest.fixture
+def server(arrivals):
     """Answers a request only while three are in flight, the oldest first."""
     loop, flying = asyncio.new_event_loop(), []
 
     async def handle(request):
         body = await request.json()
+        arrivals.append(body["n"])
         flying.append(turn := asyncio.Event())
         if len(flying) == 3:
             flying.pop(0).set()
@@ -105,7 +111,13 @@ def test_the_load_holds_until_the_last_measured_request_ends(server):
     assert [answer.tokens for answer in send(server, turn, 3, timeout=30)] == list(range(5))
 
 
+def test_nothing_is_measured_while_some_of_the_lead_in_still_queues(server, arrivals):
+    turn = Turn([Request({"n": 1}, {})] * 3, [Request({"n": 3}, {})], repeat(Request({"n": 2}, {})))
+    send(server, turn, 3, timeout=30)
+    assert arrivals[:6] == [1, 1, 1, 2, 2, 3]
+
+
 def test_an_error_inside_a_stream_is_a_failure(server):
-    broken = Request({"last": {"error": {"message": "it broke"}}}, {}, line=7)
+    broken = Request({"n": 0, "last": {"error": {"message": "it broke"}}}, {}, line=7)
     with pytest.raises(RequestFailure, match="line 7.*it broke"):
         send(server, Turn([], [broken], repeat(Request({"n": 1}, {}))), 3, timeout=30)

@@ -7,9 +7,8 @@ and gives every request the same settings.
 import asyncio
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 
 import aiohttp
 
@@ -49,16 +48,27 @@ _Stream = tuple[float, float, bytes]
 
 
 async def _send(url: str, turn: Turn, load: int, timeout: float) -> dict[int, _Stream]:
-    queue: Iterator[tuple[int | None, Request]] = chain(
-        ((None, request) for request in turn.lead_in),
-        enumerate(turn.measured),
-        ((None, request) for request in turn.lead_out),
-    )
+    lead_in_begun = 0
+
+    def note_lead_in() -> None:
+        nonlocal lead_in_begun
+        lead_in_begun += 1
+
+    def in_order() -> Iterator[tuple[int | None, Request, Callable[[], None] | None]]:
+        yield from ((None, request, note_lead_in) for request in turn.lead_in)
+        # A server that cannot run them all has a queue. Behind the lead-in's short replies, a
+        # measured request would leave that queue too soon, and the server would look faster.
+        while lead_in_begun < len(turn.lead_in):
+            yield None, next(turn.lead_out), None
+        yield from ((index, request, None) for index, request in enumerate(turn.measured))
+        yield from ((None, request, None) for request in turn.lead_out)
+
+    queue = in_order()
     streams: dict[int, _Stream] = {}
 
     async def work(session: aiohttp.ClientSession) -> None:
-        for index, request in queue:
-            stream = await _stream(session, url, request)
+        for index, request, on_first_chunk in queue:
+            stream = await _stream(session, url, request, on_first_chunk)
             if index is not None:
                 streams[index] = stream
             if len(streams) == len(turn.measured):
@@ -80,7 +90,12 @@ async def _send(url: str, turn: Turn, load: int, timeout: float) -> dict[int, _S
     return streams
 
 
-async def _stream(session: aiohttp.ClientSession, url: str, request: Request) -> _Stream:
+async def _stream(
+    session: aiohttp.ClientSession,
+    url: str,
+    request: Request,
+    on_first_chunk: Callable[[], None] | None,
+) -> _Stream:
     chunks, times = [], []
     sent = time.perf_counter()
     try:
@@ -88,6 +103,8 @@ async def _stream(session: aiohttp.ClientSession, url: str, request: Request) ->
             async for chunk in response.content.iter_any():
                 times.append(time.perf_counter())
                 chunks.append(chunk)
+                if on_first_chunk and len(chunks) == 1:
+                    on_first_chunk()
     except TimeoutError:
         raise
     except aiohttp.ClientError as error:

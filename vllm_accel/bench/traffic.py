@@ -43,7 +43,7 @@ class Turn(NamedTuple):
     # Replies of staggered lengths, so that the measured requests do not all arrive at once.
     lead_in: list[Request]
     measured: list[Request]
-    # Keeps the load up until the last measured request has ended.
+    # Keeps the load up until the whole lead-in runs, and until the last measured request has ended.
     lead_out: Iterator[Request]
 
     def by_category(self) -> dict[str, "Turn"]:
