@@ -3,18 +3,19 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 
-from tests.device.kit import conditions, fused, replayssm, scenarios
+from tests.device.kit import conditions, fused, replayssm, scenarios, settings
 from tests.device.kit.engine import hybrid_setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.replayssm import check
+from vllm_accel.scheduling.shape import DraftShape
 
 pytestmark = [pytest.mark.extended, pytest.mark.only_on("cuda", "simulator")]
 SETUP = replace(
-    hybrid_setup(k=3, auto=True, max_logprobs=21),
+    hybrid_setup(k=3, auto=True, max_logprobs=21, **settings.ARGUMENTS),
     warm_up=True,
     at_start=(replayssm.as_on_a_gpu, fused.fused_wherever_it_agrees),
 )
@@ -64,20 +65,61 @@ def test_a_preempted_request_gets_its_state_back(engine):
 
 
 @contextmanager
-def admissions_noted(host):
-    admitted = host.notes["admitted"] = []
-    host.before_step.append(lambda step: admitted.append(len(step.scheduled_new_reqs)))
-    yield
+def prefills_apart_from_two_requests(host):
+    """Notes whether each step has a prefill, and how many requests decode. Empty steps count."""
+    kinds, schedule = host.notes.setdefault("kinds", []), host.scheduler.schedule
+
+    def schedule_and_note(throttle_prefills):
+        step = schedule(throttle_prefills)
+        decodes = sum(map(bool, step.scheduled_cached_reqs.num_output_tokens))
+        if host.scheduler.running:
+            kinds.append((len(step.num_scheduled_tokens) > decodes, decodes))
+        return step
+
+    with (
+        patch.object(host.scheduler, "schedule", schedule_and_note),
+        patch("vllm_accel.scheduling.scheduler.MIN_REQUESTS_TO_SEPARATE", 2),
+    ):
+        yield
 
 
-def test_a_full_cache_admits_two_steps_prompts_in_one(engine):
-    """Four requests fit, and they end in four consecutive steps."""
-    blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
-    asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate([3, 4, 5, 6] + [9] * 5)]
-    full, no_drafts = partial(conditions.free_blocks, 4 * blocks), [0]
-    run = check(
-        engine, asks, full, partial(conditions.scripted_depths, no_drafts), admissions_noted
+def deep_only_when_alone(host):
+    return patch.object(
+        host.scheduler.auto, "choose", lambda n: DraftShape.chain(1 if n > 1 else 3)
     )
-    admitted = run.notes["admitted"]
-    assert admitted[0] == 4 and 2 in admitted[1:], admitted
-    assert not any(first and second for first, second in pairwise(admitted)), admitted
+
+
+class TestPrefillsApart:
+    @pytest.mark.parametrize("depths", [[3], [0], [3, 1, 0, 2, 2]])
+    def test_decodes_sit_out_each_chunk_and_keep_their_drafts(self, engine, depths):
+        asks = [Ask(prompt(3), 30), Ask(prompt(4), 30, sampling={"temperature": 0.8, "seed": 1})]
+        asks += [Ask(prompt(40), 8, start=2), Ask(prompt(5), 8, start=9), Ask([7], 8, start=12)]
+        script = partial(conditions.scripted_depths, depths)
+        chunks = partial(conditions.chunks_of, 16)
+        during = script, chunks, prefills_apart_from_two_requests, conditions.lagging_device
+        kinds = check(engine, asks, *during).notes["kinds"]
+        assert kinds[2:8] == [(True, 0), (False, 2)] * 2 + [(True, 0), (False, 3)], kinds
+
+    def test_they_draft_as_deep_as_the_batch_that_they_join(self, engine):
+        asks = [Ask(prompt(3), 12), Ask(prompt(4), 12), Ask(prompt(5), 4, start=2)]
+        during = conditions.depth_policy, deep_only_when_alone, prefills_apart_from_two_requests
+        run = check(engine, asks, *during)
+        assert [(step.requests, step.depth) for step in run.steps[1:4]] == [(2, 1), (1, 1), (3, 1)]
+
+    def test_a_grammar_masks_the_drafts_from_before_the_prefill(self, engine):
+        asks = [Ask(prompt(5), 40, sampling=settings.JSON), Ask(prompt(4), 16)]
+        asks += [Ask(prompt(6, seed), 1, start=2 + 2 * seed) for seed in range(4)]
+        run = engine.check(asks, prefills_apart_from_two_requests)
+        assert run.notes["kinds"].count((True, 0)) > 3, run.notes["kinds"]
+        settings.check_json(run.replies[0])
+
+    def test_a_full_cache_holds_no_decode_for_a_prompt_that_cannot_start(self, engine):
+        blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
+        asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate([4, 12, 12, 4])]
+        full = partial(conditions.free_blocks, 3 * blocks)
+        no_drafts = partial(conditions.scripted_depths, [0])
+        run = check(engine, asks, full, no_drafts, prefills_apart_from_two_requests)
+        kinds = run.notes["kinds"]
+        last_prefill = max(index for index, (prefill, _) in enumerate(kinds) if prefill)
+        assert last_prefill > 3 and kinds[last_prefill] == (True, 0), kinds
+        assert (False, 0) not in kinds[:last_prefill], kinds

@@ -74,17 +74,21 @@ class AutoDepth:
         self._measures_host = _waits_only_for_tokens(config)
         self._has_scheduler_per_rank = parallel.distributed_executor_backend == "external_launcher"
         self._has_fast_path = False  # until the worker has timed it
-        self._trees_fit = False
+        self._trees_fit = self._prefills_only = False
         self._steps_without_tree = 0
         self._mean_context = 0
         self._last_steady_shape: DraftShape | None = None
         self._last_output_time = 0.0
         self._launched_a_prompt = False
 
-    def before_schedule(self, trees_fit: bool) -> None:
-        self._trees_fit, self.choice = trees_fit, NO_DRAFTS
+    def before_schedule(self, trees_fit: bool, prefills_only: bool = False) -> None:
+        self._trees_fit, self._prefills_only = trees_fit, prefills_only
+        # Those requests will join the ones that sit this step out, so they draft as deep.
+        self.choice = DraftShape.chain(self.choice.depth) if prefills_only else NO_DRAFTS
 
     def __getitem__(self, num_requests: int) -> int:
+        if self._prefills_only:
+            return self.choice.depth
         if self.agreement:
             self.choice = DraftShape.chain(self.agreement.depth)
         elif self._has_scheduler_per_rank:

@@ -24,6 +24,8 @@ from vllm_accel.scheduling.short_prompts import remove_padding_from_prompts
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
 TREE_LOOKAHEAD = MAX_TREE_NODES + 1
+# From this many decoding requests, a hybrid model's prefills get steps of their own.
+MIN_REQUESTS_TO_SEPARATE = 64
 
 
 class AutoDepthScheduler(Scheduler):
@@ -60,13 +62,16 @@ class AutoDepthScheduler(Scheduler):
         self._fixed_shape = DraftShape(
             depth=self.num_spec_tokens, nodes=max(options.tree_nodes or 0, self.num_spec_tokens)
         )
-        # --prefill-schedule-interval and data-parallel ranks have schedules of their own.
-        self._may_throttle_prefills = (
-            vllm_config.model_config.is_hybrid
+        self._may_separate_prefills = (
+            options.auto_depth
+            and vllm_config.model_config.is_hybrid
+            # These decide for themselves in which step a request runs.
             and vllm_config.parallel_config.data_parallel_size == 1
+            and vllm_config.parallel_config.pipeline_parallel_size == 1
             and vllm_config.scheduler_config.prefill_schedule_interval == 1
+            and self.connector is None
         )
-        self._last_step_admitted = False
+        self._prefills_only = False  # in the latest step
         self.auto: AutoDepth | None = None
         if options.auto_depth:
             self.auto = self.dynamic_sd_lookup = AutoDepth(vllm_config)
@@ -75,17 +80,17 @@ class AutoDepthScheduler(Scheduler):
                 engine_core_compat.idle_at_the_agreed_depth()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        if self._prefills_only:
+            # It is the decodes' turn. vLLM throttles no prefill while this attribute is set.
+            self.prefill_capacity_bound = False
+            self._prefills_only, throttle_prefills = False, True
+        elif self._may_separate_prefills:
+            self._prefills_only = self._hold_decodes_for_prefills()
         trees_fit = self._trees_fit()
         self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD if trees_fit else 0)
         if self.auto:
-            self.auto.before_schedule(trees_fit)
-        if self._may_throttle_prefills and self._last_step_admitted and self.prefill_kv_stopped:
-            # A hybrid's step with a prefill is bound by the host, so admit two steps' requests in
-            # one. The KV cache is full, so they would queue anyway. vLLM throttles no prefill
-            # while `prefill_capacity_bound` is set.
-            throttle_prefills, self.prefill_capacity_bound = True, False
+            self.auto.before_schedule(trees_fit, self._prefills_only)
         step = super().schedule(throttle_prefills)
-        self._last_step_admitted = bool(step.scheduled_new_reqs)
         if self.auto:
             self.auto.after_schedule(step)
         if self._sends_salts:
@@ -97,6 +102,33 @@ class AutoDepthScheduler(Scheduler):
         if trees_fit and shape.is_tree and step.total_num_scheduled_tokens:
             return TreeStep(**vars(step), tree=shape)
         return step
+
+    def _hold_decodes_for_prefills(self) -> bool:
+        """Leave a wide batch's decodes out of the next step, if that step will have a prefill.
+
+        A hybrid model's step with a prefill cannot replay whole, and a wide batch gains little from
+        sharing its read of the weights. Apart, the decodes stay on the fast path, and a first token
+        waits behind one round instead of two steps of both kinds.
+        """
+        decodes = [request for request in self.running if not request.is_prefill_chunk]
+        if len(decodes) < MIN_REQUESTS_TO_SEPARATE:
+            return False
+        if len(decodes) == len(self.running) and not self._can_admit_a_request():
+            return False
+        for request in decodes:
+            request.next_decode_eligible_step = self.current_step + 2
+        return True
+
+    def _can_admit_a_request(self) -> bool:
+        """If this is wrong, the device idles through one empty step."""
+        if not self.waiting or len(self.running) >= self.max_num_active_reqs:
+            return False
+        request, cache = self.waiting.peek_request(), self.kv_cache_manager
+        # vLLM passes over a request that is blocked, as one is while its grammar compiles.
+        if request in self.deferred_waiting or request.use_structured_output:
+            return False
+        blocks: int = self._request_remaining_blocks(request) + cache.watermark_blocks
+        return blocks <= int(cache.block_pool.get_num_free_blocks())
 
     def _trees_fit(self) -> bool:
         if self.auto:
