@@ -39,5 +39,9 @@ def test_a_prompt_that_passes_a_blocks_edge_saves_its_state_there(hash_block_siz
     assert by_group == {1: {0: (hash_block_size, 5)}}
 
 
+def test_so_does_one_with_nothing_cached_where_two_blocks_do_not_fit():
+    assert planned(64, cached=0, prompt=BLOCK_SIZE + 2) == {1: {0: (BLOCK_SIZE, 4)}}
+
+
 def test_layers_that_cannot_save_a_state_are_not_asked_to():
     assert planned(None, cached=BLOCK_SIZE, prompt=BLOCK_SIZE + 2) is None

@@ -70,6 +70,9 @@ class WarmupRunner:
         if batch.prompt:
             token_ids = [0] * (batch.cached + batch.prompt)
             self._add_prompt(step, "_accel_warmup_prompt", token_ids, sampling, batch.cached)
+            step.mamba_prefill_checkpoints = self._checkpoints(
+                step.scheduled_new_reqs[0], batch.prompt
+            )
         self._execute(step, depth)
         self._finish(step)
 
@@ -111,8 +114,6 @@ class WarmupRunner:
         tokens = len(token_ids) - cached
         block_ids = self._blocks(len(token_ids) + self._runner.decode_query_len)
         step.num_scheduled_tokens[name] = tokens
-        if cached:
-            step.mamba_prefill_checkpoints = self._checkpoints(name, cached, tokens, block_ids)
         step.scheduled_new_reqs.append(
             NewRequestData(
                 req_id=name,
@@ -128,17 +129,17 @@ class WarmupRunner:
         )
 
     def _checkpoints(
-        self, name: str, cached: int, tokens: int, block_ids: tuple[list[int], ...]
+        self, request: NewRequestData, tokens: int
     ) -> dict[int, dict[str, tuple[int, int]]]:
         """Have recurrent layers save their state at the next block's edge, as a scheduler would."""
-        checkpoints = {}
+        checkpoints, cached = {}, request.num_computed_tokens
         for index, group in enumerate(self._runner.kv_cache_config.kv_cache_groups):
             params = group.manager_config.params
             if isinstance(params, MambaManager.Params) and params.prefill_checkpoint_alignment:
                 offset = group.block_size - cached % group.block_size
                 if offset < tokens and offset % params.prefill_checkpoint_alignment == 0:
-                    block = block_ids[index][cached // group.block_size]
-                    checkpoints[index] = {name: (offset, block)}
+                    block = request.block_ids[index][cached // group.block_size]
+                    checkpoints[index] = {request.req_id: (offset, block)}
         return checkpoints
 
     def _blocks(self, tokens: int) -> tuple[list[int], ...]:
