@@ -113,6 +113,17 @@ class TestPrefillsApart:
         assert run.notes["kinds"].count((True, 0)) > 3, run.notes["kinds"]
         settings.check_json(run.replies[0])
 
+    def test_a_full_cache_gives_the_decodes_two_steps_for_each(self, engine):
+        """Five requests fit, and three of them end in consecutive steps."""
+        blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
+        lengths = [3, 4, 5, 16, 16, 9, 9, 9, 2]
+        asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate(lengths)]
+        full = partial(conditions.free_blocks, 5 * blocks)
+        no_drafts = partial(conditions.scripted_depths, [0])
+        run = check(engine, asks, full, no_drafts, prefills_apart_from_two_requests)
+        prefills = [index for index, (prefill, _) in enumerate(run.notes["kinds"]) if prefill]
+        assert prefills[2] - prefills[1] == 3, run.notes["kinds"]
+
     def test_a_full_cache_holds_no_decode_for_a_prompt_that_cannot_start(self, engine):
         blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
         asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate([4, 12, 12, 4])]

@@ -24,8 +24,9 @@ from vllm_accel.scheduling.short_prompts import remove_padding_from_prompts
 
 # The cache slots past a step's scheduled tokens that verifying a tree, or drafting one, may use.
 TREE_LOOKAHEAD = MAX_TREE_NODES + 1
-# From this many decoding requests, a hybrid model's prefills get steps of their own.
-MIN_REQUESTS_TO_SEPARATE = 64
+# From this many decoding requests, a hybrid model's prefills get steps of their own. On an H200
+# that lost with 8 requests in flight, and gained with 32.
+MIN_REQUESTS_TO_SEPARATE = 24
 
 
 class AutoDepthScheduler(Scheduler):
@@ -71,7 +72,7 @@ class AutoDepthScheduler(Scheduler):
             and vllm_config.scheduler_config.prefill_schedule_interval == 1
             and self.connector is None
         )
-        self._prefills_only = False  # in the latest step
+        self._decode_steps_owed = 0
         self.auto: AutoDepth | None = None
         if options.auto_depth:
             self.auto = self.dynamic_sd_lookup = AutoDepth(vllm_config)
@@ -80,17 +81,22 @@ class AutoDepthScheduler(Scheduler):
                 engine_core_compat.idle_at_the_agreed_depth()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        if self._prefills_only:
-            # It is the decodes' turn. vLLM throttles no prefill while this attribute is set.
-            self.prefill_capacity_bound = False
-            self._prefills_only, throttle_prefills = False, True
+        prefills_only = False
+        if self._decode_steps_owed:
+            self._decode_steps_owed -= 1
+            # vLLM throttles no prefill while `prefill_capacity_bound` is set.
+            throttle_prefills, self.prefill_capacity_bound = True, False
         elif self._may_separate_prefills:
-            self._prefills_only = self._hold_decodes_for_prefills()
+            prefills_only = self._hold_decodes_for_prefills()
         trees_fit = self._trees_fit()
         self.num_lookahead_tokens = max(self._chain_lookahead, TREE_LOOKAHEAD if trees_fit else 0)
         if self.auto:
-            self.auto.before_schedule(trees_fit, self._prefills_only)
+            self.auto.before_schedule(trees_fit, prefills_only)
         step = super().schedule(throttle_prefills)
+        if prefills_only:
+            # Launching a prefill's step can take the host longer than the device takes to run it.
+            # With a full KV cache the prompts queue anyway, so they share half as many launches.
+            self._decode_steps_owed = 2 if self.prefill_kv_stopped else 1
         if self.auto:
             self.auto.after_schedule(step)
         if self._sends_salts:
