@@ -55,12 +55,15 @@ def test_a_block_that_was_filled_by_decoding_serves_a_prefix_hit(engine, depths)
     assert any(turn.cached_tokens for turn in run.replies[3:])
 
 
+def blocks_a_request(engine):
+    # The target's and the head's attention make a group of two layers, and so do the others.
+    return 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
+
+
 def test_a_preempted_request_gets_its_state_back(engine):
     """Two requests fit until they reach a block's edge, with no block for any draft."""
-    # The target's and the head's attention make a group of two layers, and so do the others.
-    blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
     asks = [Ask(prompt(engine.block_size - 14, seed), 28) for seed in range(2)]
-    run = check(engine, asks, partial(conditions.free_blocks, 2 * blocks + 1))
+    run = check(engine, asks, partial(conditions.free_blocks, 2 * blocks_a_request(engine) + 1))
     assert run.preemptions and any(step.steady and step.requests == 2 for step in run.steps)
 
 
@@ -115,19 +118,17 @@ class TestPrefillsApart:
 
     def test_a_full_cache_gives_the_decodes_two_steps_for_each(self, engine):
         """Five requests fit, and three of them end in consecutive steps."""
-        blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
         lengths = [3, 4, 5, 16, 16, 9, 9, 9, 2]
         asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate(lengths)]
-        full = partial(conditions.free_blocks, 5 * blocks)
+        full = partial(conditions.free_blocks, 5 * blocks_a_request(engine))
         no_drafts = partial(conditions.scripted_depths, [0])
         run = check(engine, asks, full, no_drafts, prefills_apart_from_two_requests)
         prefills = [index for index, (prefill, _) in enumerate(run.notes["kinds"]) if prefill]
         assert prefills[2] - prefills[1] == 3, run.notes["kinds"]
 
     def test_a_full_cache_holds_no_decode_for_a_prompt_that_cannot_start(self, engine):
-        blocks = 1 + (engine.setup.recipe.recurrent_layers + 1) // 2
         asks = [Ask(prompt(5, seed), tokens) for seed, tokens in enumerate([4, 12, 12, 4])]
-        full = partial(conditions.free_blocks, 3 * blocks)
+        full = partial(conditions.free_blocks, 3 * blocks_a_request(engine))
         no_drafts = partial(conditions.scripted_depths, [0])
         run = check(engine, asks, full, no_drafts, prefills_apart_from_two_requests)
         kinds = run.notes["kinds"]

@@ -83,7 +83,7 @@ class AutoDepth:
 
     def before_schedule(self, trees_fit: bool, prefills_only: bool = False) -> None:
         self._trees_fit, self._prefills_only = trees_fit, prefills_only
-        # Those requests will join the ones that sit this step out, so they draft as deep.
+        # A step of only prefills keeps the last depth, as its requests join that decode batch next.
         self.choice = DraftShape.chain(self.choice.depth) if prefills_only else NO_DRAFTS
 
     def __getitem__(self, num_requests: int) -> int:

@@ -66,7 +66,7 @@ class AutoDepthScheduler(Scheduler):
         self._may_separate_prefills = (
             options.auto_depth
             and vllm_config.model_config.is_hybrid
-            # These decide for themselves in which step a request runs.
+            # Each feature below has its own rule for the step in which a request runs.
             and vllm_config.parallel_config.data_parallel_size == 1
             and vllm_config.parallel_config.pipeline_parallel_size == 1
             and vllm_config.scheduler_config.prefill_schedule_interval == 1
@@ -112,9 +112,9 @@ class AutoDepthScheduler(Scheduler):
     def _hold_decodes_for_prefills(self) -> bool:
         """Leave a wide batch's decodes out of the next step, if that step will have a prefill.
 
-        A hybrid model's step with a prefill cannot replay whole, and a wide batch gains little from
-        sharing its read of the weights. Apart, the decodes stay on the fast path, and a first token
-        waits behind one round instead of two steps of both kinds.
+        A hybrid model's mixed step cannot replay a full graph, and a wide batch gains little from
+        sharing one read of the weights with a prefill. In separate steps the decodes stay on the
+        fast path, and a first token waits behind shorter steps.
         """
         decodes = [request for request in self.running if not request.is_prefill_chunk]
         if len(decodes) < MIN_REQUESTS_TO_SEPARATE:
