@@ -31,9 +31,11 @@ def where(monkeypatch):
 
     torch.manual_seed(0)
     if triton.knobs.runtime.interpret:
-        from vllm_accel.simulator import triton_interpreter
+        from vllm_accel.simulator import triton_interpreter, triton_speedups
 
         triton_interpreter.install()  # for bf16
+        triton_speedups.install()
+        triton_speedups.prepare_language()
         monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", convert_by_torch)
         monkeypatch.setattr(hardware, "describe", lambda _: hardware.Gpu(89, 18, 163 * 1024))
         return torch.device("cpu")
