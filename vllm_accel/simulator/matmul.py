@@ -11,5 +11,9 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     # For one or two rows, converting `right` costs more than it saves.
     if not halves or right.dim() != 2 or left.numel() <= 2 * left.size(-1):
         return left @ right
+    return in_fp32(left, right)
+
+
+def in_fp32(left: Tensor, right: Tensor) -> Tensor:
     left = left.float()
     return torch.cat([left @ columns.float() for columns in right.split(_COLUMNS, -1)], -1)

@@ -13,11 +13,32 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
 def install() -> None:
+    InterpreterBuilder.binary_op = _binary_op
+    InterpreterBuilder.create_addptr = _add_to_pointer
     InterpreterBuilder.create_broadcast = _broadcast
     InterpreterBuilder.create_expand_dims = _expand_dims
     InterpreterBuilder.create_load = _load
     InterpreterBuilder.create_splat = _splat
     InterpreterBuilder.create_store = _store
+
+
+def _binary_op(_builder: Any, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
+    data, dtype = op(left.data, right.data), left.dtype.scalar
+    # Only a result that NumPy has widened can be too wide for its type.
+    if data.itemsize > left.data.itemsize and not interpreter._validate_np_data_size(data, dtype):
+        data = data.astype(interpreter._get_np_dtype(dtype))
+    return TensorHandle(data, dtype)
+
+
+@functools.cache
+def _element_bytes(bits: int) -> np.ndarray:
+    """An array, because NumPy would convert a number at each use."""
+    return np.array(max(1, bits // 8), np.uint64)
+
+
+def _add_to_pointer(_builder: Any, pointers: TensorHandle, offsets: TensorHandle) -> TensorHandle:
+    size = _element_bytes(pointers.get_element_ty().primitive_bitwidth)
+    return TensorHandle(pointers.data + size * offsets.data.astype(np.uint64), pointers.dtype)
 
 
 def _broadcast(_builder: Any, block: TensorHandle, shape: Any) -> TensorHandle:

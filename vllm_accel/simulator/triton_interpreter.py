@@ -56,7 +56,11 @@ class _Builder(interpreter.InterpreterBuilder):
 
 
 def _holds_bf16(handle: TensorHandle) -> bool:
-    return handle.data.dtype == np.uint16 and handle.dtype.scalar.is_bf16()
+    return (
+        handle.data.itemsize == 2
+        and handle.data.dtype == np.uint16
+        and handle.dtype.scalar.is_bf16()
+    )
 
 
 def _to_fp32(handle: TensorHandle) -> TensorHandle:

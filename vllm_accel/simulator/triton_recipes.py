@@ -42,7 +42,7 @@ _CONSTANTS = (int, bool, str, type(None), float, slice, tl.dtype)
 
 
 def repeating(builtin: Callable[..., Any]) -> Callable[..., Any]:
-    recipes: dict[Hashable, _Recipe] = {}
+    recipes: dict[Hashable, Callable[..., tl.tensor]] = {}
 
     def call(*args: Any, _semantic: object = None, **kwargs: Any) -> Any:
         key, handles = [*kwargs], []
@@ -54,21 +54,21 @@ def repeating(builtin: Callable[..., Any]) -> Callable[..., Any]:
                 key.append(_describe(value))
         if interpreter_semantic.builder is not interpreter_builder or "" in key:
             return builtin(*args, _semantic=interpreter_semantic, **kwargs)
-        if recipe := recipes.get(frozen := tuple(key)):
-            return recipe.repeat(handles)
+        if repeat := recipes.get(frozen := tuple(key)):
+            return repeat(*handles)
         recipe = _Recipe()
         result = recipe.note(builtin, args, kwargs)
-        recipes[frozen] = recipe
+        recipes[frozen] = recipe.repeat
         return result
 
     def call_operator(left: tl.tensor, right: Any, _semantic: object = None) -> Any:
         """Most calls are of this kind, which is quicker to describe."""
         if interpreter_semantic.builder is interpreter_builder:
             if type(right) is tl.tensor:
-                if recipe := recipes.get((left.type.name, right.type.name)):
-                    return recipe.repeat([left.handle, right.handle])
-            elif recipe := recipes.get((left.type.name, _describe(right))):
-                return recipe.repeat([left.handle])
+                if repeat := recipes.get((left.type.name, right.type.name)):
+                    return repeat(left.handle, right.handle)
+            elif repeat := recipes.get((left.type.name, _describe(right))):
+                return repeat(left.handle)
         return call(left, right)
 
     return call_operator if builtin.__name__ in _BINARY else call
@@ -93,28 +93,42 @@ class _Recipe:
     def __init__(self) -> None:
         self._slots: list[Any] = []
         # (the builder's method, its arguments, and the slots that replace some of them)
-        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], list[tuple[int, int]]]] = []
+        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], dict[int, int]]] = []
 
     def note(self, builtin: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tl.tensor:
         args = tuple(map(self._take, args))
         kwargs = {name: self._take(value) for name, value in kwargs.items()}
+        inputs = len(self._slots)
         interpreter_semantic.builder = self
         try:
             result = builtin(*args, _semantic=interpreter_semantic, **kwargs)
         finally:
             interpreter_semantic.builder = interpreter_builder
-        self._result = self._slot_of(result.handle), result.handle, result.type
-        self._slots.clear()
+        self.repeat = self._compile(inputs, result)
         return result
 
-    def repeat(self, slots: list[Any]) -> tl.tensor:
-        for method, fixed, places in self._steps:
-            args = list(fixed)
-            for position, slot in places:
-                args[position] = slots[slot]
-            slots.append(method(*args))
-        last, constant, type_ = self._result
-        return tl.tensor(constant.clone() if last is None else slots[last], type_)
+    def _compile(self, inputs: int, result: tl.tensor) -> Callable[..., tl.tensor]:
+        """The steps as one function of the handles. A loop over them takes longer than they do."""
+        scope: dict[str, Any] = {}
+
+        def name(value: object) -> str:
+            scope[key := f"fixed{len(scope)}"] = value
+            return key
+
+        lines = [f"def repeat({', '.join(f'slot{i}' for i in range(inputs))}):"]
+        for slot, (method, args, places) in enumerate(self._steps, inputs):
+            operands = (f"slot{places[i]}" if i in places else name(x) for i, x in enumerate(args))
+            lines.append(f"slot{slot} = {name(method)}({', '.join(operands)})")
+        last = self._slot_of(result.handle)
+        handle = f"{name(result.handle)}.clone()" if last is None else f"slot{last}"
+        lines += [
+            f"result = {name(object.__new__)}({name(tl.tensor)})",
+            f"result.__dict__ = {name(vars(tl.tensor(None, result.type)))}.copy()",
+            f"result.handle = {handle}",
+            "return result",
+        ]
+        exec("\n    ".join(lines), scope)
+        return scope["repeat"]
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(interpreter_builder, name)
@@ -123,7 +137,7 @@ class _Recipe:
             result = method(*args)
             slots = [self._slot_of(arg) if type(arg) is TensorHandle else None for arg in args]
             # A step that reads no slot makes a constant, which later steps keep as it is.
-            if places := [(i, slot) for i, slot in enumerate(slots) if slot is not None]:
+            if places := {i: slot for i, slot in enumerate(slots) if slot is not None}:
                 self._steps.append((method, args, places))
                 self._slots.append(result)
             return result

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vllm_accel.simulator.matmul import in_fp32
 from vllm_accel.simulator.operators.rules import FLOATS, HALVES, Rules, dtype_of, is_dense
 
 _RULES = Rules("npu_weight_quant_batchmatmul")
@@ -49,7 +50,7 @@ def check_matmul(x: Tensor, weight: Tensor, scale: Tensor, *rest: object, **name
 
 
 def matmul(x: Tensor, weight: Tensor, scale: Tensor, *_: object, **__: object) -> Tensor:
-    return (x.float() @ weight.float() * scale).to(x.dtype)
+    return (in_fp32(x, weight) * scale).to(x.dtype)
 
 
 def check_quant_matmul(
