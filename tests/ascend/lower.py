@@ -188,6 +188,7 @@ def main(jobs_path, verdicts_path):
         fronts = list(pool.map(front_end, jobs))
         # Many signatures differ only in what a kernel never reads.
         programs = list({linalg for linalg, _ in fronts if linalg})
+        programs.sort(key=len, reverse=True)  # A long one that came last would leave a core idle.
         verdicts = dict(zip(programs, pool.map(back_end, programs), strict=True))
     Path(verdicts_path).write_text(json.dumps([why or verdicts[linalg] for linalg, why in fronts]))
 

@@ -20,6 +20,8 @@ from types import ModuleType
 import triton.language as tl
 
 ASCEND_PYTHON = Path(__file__).parents[2] / ".venv-ascend" / "bin" / "python"
+# bishengir spends much of its time in malloc, unless glibc keeps many freed blocks at hand.
+ENVIRONMENT = {"PATH": os.defpath, "GLIBC_TUNABLES": "glibc.malloc.tcache_count=65535"}
 
 
 def plain_function(kernel):
@@ -74,7 +76,5 @@ def lower(launches, load_masks=False):
         jobs.write_text(json.dumps([make_job(x) | {"load_masks": load_masks} for x in launches]))
         script = Path(__file__).with_name("lower.py")
         # Our environment would bring along the simulator and Triton's interpreter.
-        subprocess.run(
-            [ASCEND_PYTHON, script, jobs, verdicts], env={"PATH": os.defpath}, check=True
-        )
+        subprocess.run([ASCEND_PYTHON, script, jobs, verdicts], env=ENVIRONMENT, check=True)
         return json.loads(verdicts.read_text())

@@ -1,5 +1,6 @@
 """Builds the configuration of `vllm serve` in a process that poses as having an 80 GiB GPU."""
 
+import gc
 import logging
 import os
 import traceback
@@ -47,6 +48,7 @@ def pose():
     parser.add_argument("--config")
     AsyncEngineArgs.add_cli_args(parser)
     logging.getLogger("vllm.accel").addFilter(_Lines())
+    gc.freeze()  # Each full collection would walk all that the imports made.
 
 
 def switches():

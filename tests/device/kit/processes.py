@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+from functools import partialmethod
 from multiprocessing import forkserver
 from unittest.mock import patch
 
@@ -29,11 +30,15 @@ def context(device):
 
 def shorten_start():
     """In a simulated engine's process, once vLLM is imported."""
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.models import registry
 
     # vLLM would import itself again, in a new process, for each architecture.
     registry._run_in_subprocess = lambda inspect: inspect()
-    # It also collects garbage some twenty times, and each would walk all that the imports made.
+    # A process that waits for a rank would spin for a second, on a core that the rank needs.
+    spin = shm_broadcast.SpinCondition
+    spin.__init__ = partialmethod(spin.__init__, busy_loop_s=0)
+    # vLLM also collects garbage some twenty times, each time walking all that the imports made.
     # Only that stays frozen, so the engine's own garbage is still found.
     gc.freeze()
     gc.freeze = gc.unfreeze = lambda: None
