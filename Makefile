@@ -24,7 +24,8 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup doctor serve check test lint test-unit test-host test-simulated test-extended test-device
-.PHONY: no-launches simulated-engines simulator-and-kernels lowering try-vllm
+.PHONY: no-launches simulated-engines npu-backend simulator-and-kernels lowering recorded-lowering
+.PHONY: try-vllm
 
 setup: .venv/.ready .venv-ascend/.ready
 
@@ -62,10 +63,12 @@ check: .venv/.ready
 	$(MAKE) $(IN_PAIRS) lint test-unit
 
 # The engines take longest, so they go first and the rest runs beside them. make would start them
-# last if they had a prerequisite to run, so the line before runs those.
+# last if they had a prerequisite to run, so the line before runs those. The lowering can keep both
+# cores busy, so it goes last.
 test:
 	$(MAKE) $(IN_PAIRS) setup no-launches
-	$(MAKE) $(IN_PAIRS) simulated-engines lint test-host simulator-and-kernels
+	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend lint test-host simulator-and-kernels \
+		recorded-lowering
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -81,38 +84,46 @@ NEED_AN_NPU := tests/npu tests/contract/test_vllm_overrides.py \
 
 test-host: .venv/.ready
 	$(PYTEST) $(addprefix --ignore=,$(NEED_AN_NPU) tests/simulator tests/device tests/ascend) \
-		--ignore=tests/cuda $(QUICK) -n 2 --dist loadfile
+		--ignore=tests/cuda $(QUICK)
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda/test_compilation.py $(QUICK)
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
 
 test-simulated: setup no-launches
-	$(MAKE) $(IN_PAIRS) simulated-engines simulator-and-kernels
+	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend simulator-and-kernels recorded-lowering
 
 RECORD := VLLM_ACCEL_SIM_TRITON_LOG=$(LAUNCHES)
 # With more processes than cores, torch's threads would spin while they wait for each other.
-test-host simulated-engines simulator-and-kernels test-extended: export OMP_NUM_THREADS := 1
+test-host simulated-engines npu-backend simulator-and-kernels lowering test-extended: \
+	export OMP_NUM_THREADS := 1
 
 no-launches: .venv/.ready
 	mkdir -p build && rm -f $(LAUNCHES)
 
-# The lowering compiles the Triton launches that the first two steps record.
 simulated-engines: .venv/.ready
 	$(RECORD) $(MAKE) --no-print-directory test-device DEVICE=simulator
+
+npu-backend: .venv/.ready
 	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)
-	$(MAKE) --no-print-directory lowering
+
+# The lowering compiles the Triton launches that these two record.
+recorded-lowering: simulated-engines npu-backend
+	$(MAKE) --no-print-directory lowering LOWERED='$(QUICK)'
 
 simulator-and-kernels: setup
 	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
 	$(SIMULATE) $(PYTEST) tests/ascend $(QUICK) -k "not engines_launched"
 
 lowering: setup
-	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched
+	VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched \
+		$(LOWERED)
 
 test-extended: setup no-launches
 	$(RECORD) $(SIMULATE_TWO) $(PYTEST) tests -m extended --device simulator $(SIDE_BY_SIDE) -n 2 \
 		--ignore=tests/cuda
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda -m extended
-	$(MAKE) lowering
+# `make test` lowers one variant of each kernel that it launches. The others are lowered here.
+	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend
+	$(MAKE) lowering LOWERED='-m extended'
 
 try-vllm: | $(UV)
 	$(if $(VERSION),,$(error Give a release of vLLM, such as VERSION=0.37.0, or VERSION=latest))

@@ -15,7 +15,7 @@ from tests.device.kit.launches import (
 )
 
 
-@pytest.mark.extended  # `make test` lowers the same kernels at the sizes that its engines launch.
+@pytest.mark.extended  # `make test` lowers the same kernels at a size that its tests launch.
 def test_lookup_alone_and_the_store_lower(device):
     with recording() as launches:
         launch_lookup_kernels(device)

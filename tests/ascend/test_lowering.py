@@ -19,6 +19,7 @@ from vllm_accel.simulator.triton_launch import describe_launch
 
 # SmolLM2, Llama 3, Qwen3 and Qwen3.5.
 VOCAB_SIZES = (49_152, 128_256, 151_936, 248_320)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @contextmanager
@@ -43,21 +44,26 @@ def assert_all_lower(launches, load_masks=False):
     assert not failures, "\n\n".join(failures)
 
 
-def record_sampling(device, vocab_sizes):
+def record_sampling(device, vocab_sizes, dtypes=DTYPES):
     with recording() as launches:
         for vocab_size in vocab_sizes:
-            for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            for dtype in dtypes:
                 sample_every_way(vocab_size, dtype, device)
     return launches
 
 
 @pytest.fixture(scope="module")
 def sampling_launches(device):
-    return record_sampling(device, VOCAB_SIZES[-1:])
+    return record_sampling(device, VOCAB_SIZES[-1:], DTYPES[:1])
 
 
 def test_sampling_lowers_at_the_largest_vocabulary(sampling_launches):
     assert_all_lower(sampling_launches, load_masks=True)
+
+
+@pytest.mark.extended
+def test_sampling_lowers_there_in_the_other_dtypes(device):
+    assert_all_lower(record_sampling(device, VOCAB_SIZES[-1:], DTYPES[1:]), load_masks=True)
 
 
 @pytest.mark.extended
@@ -71,15 +77,19 @@ def test_that_check_reaches_each_of_our_kernels(sampling_launches):
     assert ours and ours <= {launch["name"] for launch in sampling_launches}
 
 
-def test_all_that_the_engines_launched_lowers(device):
+@pytest.mark.parametrize("variants", ["one", pytest.param("all", marks=pytest.mark.extended)])
+def test_all_that_the_engines_launched_lowers(device, variants):
+    """Most kernels are launched with several sets of types and constants."""
     if not (log := os.environ.get("VLLM_ACCEL_ENGINE_LAUNCHES")):
-        pytest.skip("`make test` records the launches, and sets VLLM_ACCEL_ENGINE_LAUNCHES")
+        pytest.skip("the Makefile records the launches, and sets VLLM_ACCEL_ENGINE_LAUNCHES")
     launches = [json.loads(line) for line in sorted(set(Path(log).read_text().splitlines()))]
     # Tests launch kernels of their own as well.
     launches = [x for x in launches if x["module"].startswith(("vllm.", "vllm_accel."))]
     modules = " ".join({launch["module"] for launch in launches})
     for part in ("block_table", "input_batch", "speculator", "round.kernels"):
         assert part in modules, f"no engine in {log} launched a kernel of {part}"
+    if variants == "one":
+        launches = list({(x["module"], x["name"]): x for x in launches}.values())
     assert_all_lower(launches)
 
 

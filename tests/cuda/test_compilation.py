@@ -69,7 +69,9 @@ def assert_fit(kernels, capability):
     assert not [(k.name, k.metadata.shared) for k in kernels if k.metadata.shared > limit]
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.extended), 89, 90, 100])
+@pytest.mark.parametrize(
+    "capability", [89, 90, *(pytest.param(each, marks=pytest.mark.extended) for each in (80, 100))]
+)
 def test_every_kernel_compiles(capability):
     with compiling_for(capability) as kernels:
         launch_fused(models.LLAMA_8B, torch.bfloat16, 1, 8, window=4096, tree=True)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import pytest
+
 from tests.device.kit import conditions, scenarios, settings
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
@@ -19,7 +21,12 @@ SETUP = Setup(
 )
 
 
-class TestAuto(scenarios.Decoding, scenarios.AutoDepth, settings.Settings):
+class TestAuto(scenarios.AutoDepth):
+    pass
+
+
+@pytest.mark.extended  # test_eagle.py runs these on the same model, at a fixed depth.
+class TestDecoding(scenarios.Decoding, settings.Settings):
     pass
 
 

@@ -52,7 +52,7 @@ def test_the_eager_drafter_agrees(check_head):
     checks.check_same_rounds(eager, check_head(asks))
 
 
-@scenarios.both_paths
+@scenarios.both_paths_if_extended
 def test_pad_requests_write_nothing(check_head, path, steady):
     run = check_head(scenarios.drain_and_refill(4), conditions.guarded_cache, *path, steady=steady)
     assert not run.notes["stray_writes"]
@@ -63,6 +63,7 @@ def test_drafts_follow_the_depth(check_head):
     check_head([Ask(prompt(4), 24), Ask(prompt(9), 20)], depths)
 
 
+@pytest.mark.extended  # test_server.py bounds the lean drafter's loss on a trained head.
 def test_acceptance_stays_close_to_the_full_drafters(engine, reference, check_head):
     tokens = 32 if engine.device.simulated else 160
     run = check_head([Ask(prompt(12, seed), tokens) for seed in range(4)])
@@ -108,7 +109,7 @@ def check_lookup(engine, reference):
     return check
 
 
-@scenarios.both_paths
+@scenarios.both_paths_if_extended
 def test_lookup_follows_its_rule_through_chunks_depths_and_new_slots(
     check_head, check_lookup, path, steady
 ):

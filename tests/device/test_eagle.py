@@ -91,11 +91,12 @@ def test_preemption_and_disconnects(engine):
     assert run.preemptions
 
 
+@pytest.mark.extended  # The next test samples at three temperatures too.
 def test_temperatures_are_followed(engine):
     scenarios.check_sampling(engine, [{"temperature": 0.5}, {"temperature": 1.1}])
 
 
-@scenarios.both_paths
+@scenarios.both_paths_if_extended
 def test_top_k_and_top_p_are_followed(engine, path, steady):
     scenarios.check_sampling(engine, SETTINGS[1:], *path, steady=steady)
 

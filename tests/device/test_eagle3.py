@@ -26,7 +26,12 @@ SETUP = Setup(
 )
 
 
-class TestEagle3(scenarios.Speculation, scenarios.RoundCounts, scenarios.OtherHeadCounts):
+class TestEagle3(scenarios.RoundCounts, scenarios.OtherHeadCounts):
+    pass
+
+
+@pytest.mark.extended  # test_eagle.py runs these, and the tests below judge this head's drafts.
+class TestSpeculation(scenarios.Speculation):
     pass
 
 
@@ -44,7 +49,7 @@ def test_sampled_drafts_are_the_eager_drafters_as_the_batch_changes(engine):
     checks.check_same_rounds(eager, engine.check(asks))
 
 
-@scenarios.both_paths
+@scenarios.both_paths_if_extended
 def test_sampled_drafts_keep_the_targets_distribution(engine, path, steady):
     scenarios.check_sampling(engine, [{"temperature": 1.0}, SETTINGS[3]], *path, steady=steady)
 

@@ -40,6 +40,23 @@ class TestHybrid(
     def test_graphs_draft_and_accept_as_the_eager_drafter_does(self, engine):
         super().test_graphs_draft_and_accept_as_the_eager_drafter_does(engine)
 
+    @pytest.mark.extended  # Prompts also join a batch that drains and refills.
+    def test_prompts_join_decoding_requests_in_reused_slots(self, engine):
+        super().test_prompts_join_decoding_requests_in_reused_slots(engine)
+
+    @pytest.mark.extended  # tests/npu/test_state_moves.py checks the kernels that move it.
+    def test_the_state_moves_on_at_a_block_edge(self, engine):
+        super().test_the_state_moves_on_at_a_block_edge(engine)
+
+    @pytest.mark.extended  # test_eagle.py reaches the limit too.
+    def test_decodes_up_to_max_model_len_beside_a_short_request(self, engine):
+        super().test_decodes_up_to_max_model_len_beside_a_short_request(engine)
+
+    @pytest.mark.extended  # test_ranks_tensor.py changes a hybrid's depth on both paths.
+    @scenarios.both_paths
+    def test_the_depth_changes_within_requests(self, engine, path, steady):
+        super().test_the_depth_changes_within_requests(engine, path, steady)
+
 
 @pytest.mark.extended
 def test_sampling_follows_the_target(engine):

@@ -90,6 +90,7 @@ def test_preemption(engine):
     assert check(engine, asks, partial(conditions.free_blocks, blocks)).preemptions
 
 
+@pytest.mark.extended  # Other tests find the same sampled tokens with trees as with chains.
 def test_samples_follow_the_targets_distribution(engine):
     asks = [Ask(prompt(4, i), 32, sampling=scenarios.SETTINGS[i] | {"seed": i}) for i in range(3)]
     checks.check_distribution(engine.models, check(engine, asks, judge_nodes=False).replies)

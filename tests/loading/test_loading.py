@@ -51,6 +51,7 @@ def test_a_misspelt_device_is_not_replaced_by_the_one_that_is_there():
     assert "--device nup: no such device" in refusal(run(*SIMULATE, *SERVE, "--device=nup"))
 
 
+@pytest.mark.extended
 def test_another_vllm_stops_a_command_that_asks_for_us(tmp_path):
     install(tmp_path, "vllm", "0.20.1")
     result = run(*SERVE, "--speculative-config", '{"method": "auto"}', PYTHONPATH=tmp_path)
@@ -65,12 +66,14 @@ def test_another_vllm_otherwise_runs_as_stock_after_one_warning(tmp_path):
     assert (result.stdout + result.stderr).count("0.20.1 is installed") == 1
 
 
+@pytest.mark.extended
 def test_a_second_platform_plugin(tmp_path):
     install(tmp_path, "rival", "1.0", "[vllm.platform_plugins]\nrival = rival:register\n")
     (tmp_path / "rival.py").write_text("def register():\n    return 'rival.Platform'\n")
     assert "`rival` is active too" in refusal(run(*SIMULATE, *SERVE, PYTHONPATH=tmp_path))
 
 
+@pytest.mark.extended
 def test_a_program_gets_an_exception():
     result = run(sys.executable, "-c", RESOLVE, VLLM_ACCEL_DEVICE="tpu")
     assert result.returncode == 1

@@ -26,6 +26,15 @@ both_paths = pytest.mark.parametrize(
     [((), [ROUND]), ((conditions.managers_only,), [MANAGERS])],
     ids=["round", "managers"],
 )
+# For a slow test, where others in `make test` take the same engine off the fast path.
+both_paths_if_extended = pytest.mark.parametrize(
+    ("path", "steady"),
+    [
+        ((), [ROUND]),
+        pytest.param((conditions.managers_only,), [MANAGERS], marks=pytest.mark.extended),
+    ],
+    ids=["round", "managers"],
+)
 
 
 def drain_and_refill(requests):
