@@ -93,6 +93,7 @@ def test_starting_engines_are_paused_while_one_times_itself_even_if_it_dies(benc
     assert not bench.survivors()
 
 
+@pytest.mark.extended
 def test_failed_engines_cost_only_their_own_cells(bench):
     faults = {"accel-5": "crash", "-5": "hang"}
     flags = ["--sides=*-k5,stock-k7", "--max-engines=4", "--start-timeout=20", "--requests=1"]

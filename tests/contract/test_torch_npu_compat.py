@@ -142,6 +142,7 @@ def test_padded_pages_are_refused():
         cache_views(torch.zeros(1 << 20, dtype=torch.int8), 1, 1, 128, page_size_padded=49152)
 
 
+@pytest.mark.extended
 def test_finalizers_run_while_process_groups_exist(tmp_path):
     script = f"""
 import weakref, torch, torch_npu

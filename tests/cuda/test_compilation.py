@@ -70,7 +70,7 @@ def assert_fit(kernels, capability):
 
 
 @pytest.mark.parametrize(
-    "capability", [89, 90, *(pytest.param(each, marks=pytest.mark.extended) for each in (80, 100))]
+    "capability", [90, *(pytest.param(each, marks=pytest.mark.extended) for each in (80, 89, 100))]
 )
 def test_every_kernel_compiles(capability):
     with compiling_for(capability) as kernels:

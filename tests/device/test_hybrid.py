@@ -52,7 +52,7 @@ class TestHybrid(
     def test_decodes_up_to_max_model_len_beside_a_short_request(self, engine):
         super().test_decodes_up_to_max_model_len_beside_a_short_request(engine)
 
-    @pytest.mark.extended  # test_ranks_tensor.py changes a hybrid's depth on both paths.
+    @pytest.mark.extended  # Another scenario changes the depth at every step.
     @scenarios.both_paths
     def test_the_depth_changes_within_requests(self, engine, path, steady):
         super().test_the_depth_changes_within_requests(engine, path, steady)

@@ -17,7 +17,7 @@ from tests.device.kit.records import Ask, prompt
 from tests.device.kit.scenarios import ENDLESS, SETTINGS
 from tests.device.kit.targets import VOCAB_SIZE
 
-pytestmark = pytest.mark.devices(2)
+pytestmark = [pytest.mark.devices(2), pytest.mark.extended]
 ARGUMENTS = FEW_GRAPHS | SHORT_BLOCKS | {"tensor_parallel_size": 2, "worker_cls": rank_lean.WORKER}
 WHOLE = hybrid_setup(k=3, auto=True, **ARGUMENTS)
 SETUP = replace(
@@ -115,7 +115,6 @@ def test_a_steady_round_has_its_collectives_in_graphs_and_one_wait(engine):
     assert all(counts.eager_launches == 0 for counts in first + second)
 
 
-@pytest.mark.extended
 class TestScenarios(scenarios.Hybrid, scenarios.AutoDepth):
     test_max_model_len = scenarios.Decoding.test_decodes_up_to_max_model_len_beside_a_short_request
     test_eager = scenarios.Speculation.test_graphs_draft_and_accept_as_the_eager_drafter_does

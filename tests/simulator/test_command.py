@@ -102,6 +102,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.extended
 def test_forked_and_spawned_children_get_the_same_machine(tmp_path):
     script = tmp_path / "children.py"
     script.write_text(CHILDREN)
