@@ -24,7 +24,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup doctor serve check test lint test-unit test-host test-simulated test-extended test-device
-.PHONY: no-launches simulated-engines npu-backend simulated-runtime ascend-kernels try-vllm
+.PHONY: no-launches simulated-engines npu-backend simulator-and-kernels lowering try-vllm
 
 setup: .venv/.ready .venv-ascend/.ready
 
@@ -62,11 +62,11 @@ check: .venv/.ready
 	$(MAKE) $(IN_PAIRS) lint test-unit
 
 # The engines take longest, so they go first and the rest runs beside them. make would start them
-# last if they had a prerequisite to run, so the line before runs those. Huawei's compiler can keep
+# last if they had a prerequisite to run, so the line before runs those. The lowering can keep
 # both cores busy, so it goes last.
 test:
 	$(MAKE) $(IN_PAIRS) setup no-launches
-	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend lint test-host simulated-runtime ascend-kernels
+	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend lint test-host simulator-and-kernels lowering
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -87,11 +87,11 @@ test-host: .venv/.ready
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(PYTEST) tests/cuda $(QUICK)
 
 test-simulated: setup no-launches
-	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend simulated-runtime ascend-kernels
+	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend simulator-and-kernels lowering
 
 RECORD := VLLM_ACCEL_SIM_TRITON_LOG=$(LAUNCHES)
 # With more processes than cores, torch's threads would spin while they wait for each other.
-test-host simulated-engines npu-backend simulated-runtime ascend-kernels test-extended: \
+test-host simulated-engines npu-backend simulator-and-kernels lowering test-extended: \
 	export OMP_NUM_THREADS := 1
 
 no-launches: .venv/.ready
@@ -104,13 +104,14 @@ simulated-engines: .venv/.ready
 npu-backend: .venv/.ready
 	$(RECORD) $(SIMULATE) $(PYTEST) $(NEED_AN_NPU) $(QUICK)
 
-simulated-runtime: .venv/.ready
+simulator-and-kernels: setup
+	$(SIMULATE) $(PYTEST) tests/ascend $(QUICK) -k "not engines_launched"
 	$(SIMULATE_TWO) $(PYTEST) tests/simulator $(QUICK)
 
-LOWER := VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend
+LOWER := VLLM_ACCEL_ENGINE_LAUNCHES=$(LAUNCHES) $(SIMULATE) $(PYTEST) tests/ascend -k engines_launched
 
-# It also compiles the Triton launches that its prerequisites record.
-ascend-kernels: simulated-engines npu-backend
+# It compiles the Triton launches that its prerequisites record.
+lowering: simulated-engines npu-backend
 	$(LOWER) $(QUICK)
 
 test-extended: setup no-launches
@@ -119,7 +120,7 @@ test-extended: setup no-launches
 	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda -m extended
 # `make test` lowers one variant of each kernel that it launches. The others are lowered here.
 	$(MAKE) $(IN_PAIRS) simulated-engines npu-backend
-	$(LOWER) -m extended -k engines_launched
+	$(LOWER) -m extended
 
 try-vllm: | $(UV)
 	$(if $(VERSION),,$(error Give a release of vLLM, such as VERSION=0.37.0, or VERSION=latest))

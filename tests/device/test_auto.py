@@ -9,6 +9,8 @@ from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
 
+pytestmark = pytest.mark.extended  # test_hybrid.py and test_auto_lean.py run `auto` too.
+
 SETUP = Setup(
     Recipe("llama", "eagle"),
     k=3,
@@ -21,12 +23,7 @@ SETUP = Setup(
 )
 
 
-class TestAuto(scenarios.AutoDepth):
-    pass
-
-
-@pytest.mark.extended  # test_eagle.py runs these on the same model, at a fixed depth.
-class TestDecoding(scenarios.Decoding, settings.Settings):
+class TestAuto(scenarios.Decoding, scenarios.AutoDepth, settings.Settings):
     pass
 
 

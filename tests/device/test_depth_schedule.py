@@ -1,5 +1,6 @@
 """A depth that falls as the batch grows, a sliding window, and graphs for small batches only."""
 
+import pytest
 import torch
 
 from tests.device.kit import scenarios
@@ -7,6 +8,8 @@ from tests.device.kit.checks import PIECEWISE, ROUND
 from tests.device.kit.engine import Setup
 from tests.device.kit.records import Ask, prompt
 from tests.device.kit.targets import Recipe
+
+pytestmark = pytest.mark.extended
 
 SETUP = Setup(
     Recipe("qwen2", "eagle", heads=4, kv_heads=2, head_size=64, window=24),

@@ -76,6 +76,7 @@ def test_lookup_is_a_branch_beside_the_drafters_guess(engine):
     assert sum(from_lookup for _, from_lookup in run.notes["side_paths"]) >= 3
 
 
+@pytest.mark.extended
 def test_a_grammar_and_the_length_limit_get_chains(engine):
     run = check(engine, [Ask(prompt(4), 30), Ask(prompt(5), 40, start=4, sampling=settings.JSON)])
     settings.check_json(run.replies[1])
