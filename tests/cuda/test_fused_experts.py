@@ -50,6 +50,18 @@ def test_each_token_gets_its_best_experts(where, fp8, experts, shared, renormali
         assert_near(choices.weights[:, -1:], (normed @ block.shared.gate.float().T).sigmoid(), BF16)
 
 
+def test_experts_with_negative_logits_are_ranked_too(where):
+    layer = make_model(ODD_EXPERTS._replace(intermediate=16), BF16).layers[0]
+    residual = (3 * torch.randn(4, ODD_EXPERTS.hidden)).to(BF16)
+
+    normed, _, choices = routed(where, layer, residual, torch.arange(4), top_k=8)
+
+    logits = normed @ layer.ffn.router.float().T
+    best = logits.topk(8).values
+    assert (best < 0).any()
+    torch.testing.assert_close(logits.gather(1, choices.experts.long()), best, atol=0.03, rtol=0)
+
+
 def test_padding_reads_no_expert_of_its_own_and_nan_picks_real_ones(where):
     layer = make_model(ODD_EXPERTS._replace(intermediate=16), BF16).layers[0]
     residual = torch.randn(4, ODD_EXPERTS.hidden).to(BF16)
